@@ -1,0 +1,1 @@
+"""What the benchmarks share: data, a throwaway PostgreSQL, tidemill, its peers and the report."""

@@ -1,0 +1,109 @@
+"""The retail star schema: TPC-H's rows, reshaped as the Star Schema Benchmark reshapes them."""
+
+import re
+import shutil
+import subprocess
+import sys
+from datetime import date, timedelta
+from pathlib import Path
+
+import duckdb
+
+from harness.work import BENCHES, cached
+
+FIRST_DAY = date(1992, 1, 1)
+LAST_DAY = date(1998, 8, 2)
+WINDOW_DAYS = 90
+WINDOW_START = LAST_DAY - timedelta(WINDOW_DAYS - 1)
+
+PLACE = """rpad(left(n_name, 9), 9, '_') || ({key} % 10) AS city,
+           n_name AS nation, r_name AS region"""
+
+TABLES = {
+    "sales": """
+        SELECT l_orderkey AS order_id, l_linenumber::INTEGER AS line_no,
+               o_orderdate AS order_date, o_custkey::INTEGER AS customer_id,
+               l_partkey::INTEGER AS part_id, l_suppkey::INTEGER AS supplier_id,
+               o_orderpriority AS priority, l_shipmode AS ship_mode,
+               l_quantity::INTEGER AS quantity, l_extendedprice AS gross,
+               (l_discount * 100)::INTEGER AS discount_pct,
+               (l_extendedprice * (1 - l_discount))::DECIMAL(15, 2) AS revenue,
+               (l_extendedprice * 0.6)::DECIMAL(15, 2) AS cost,
+               o_orderdate::TIMESTAMP + to_seconds(l_orderkey % 86400) AS updated_at
+        FROM lineitem JOIN orders ON l_orderkey = o_orderkey
+        ORDER BY order_date, order_id, line_no""",
+    "customers": f"""
+        SELECT c_custkey::INTEGER AS customer_id, c_name AS name, c_mktsegment AS segment,
+               {PLACE.format(key="c_custkey")}
+        FROM customer JOIN nation ON c_nationkey = n_nationkey
+                      JOIN region ON n_regionkey = r_regionkey ORDER BY 1""",
+    "suppliers": f"""
+        SELECT s_suppkey::INTEGER AS supplier_id, s_name AS name,
+               {PLACE.format(key="s_suppkey")}
+        FROM supplier JOIN nation ON s_nationkey = n_nationkey
+                      JOIN region ON n_regionkey = r_regionkey ORDER BY 1""",
+    "parts": """
+        SELECT p_partkey::INTEGER AS part_id, p_mfgr AS maker, p_brand AS category,
+               p_brand || '-' || lpad((p_partkey % 40)::VARCHAR, 2, '0') AS brand,
+               split_part(p_name, ' ', 1) AS colour, p_type AS kind,
+               p_size::INTEGER AS size, p_container AS container
+        FROM part ORDER BY 1""",
+    "calendar": """
+        SELECT d::DATE AS cal_date, year(d)::INTEGER AS cal_year,
+               quarter(d)::INTEGER AS cal_quarter, month(d)::INTEGER AS cal_month,
+               strftime(d, '%Y-%m') AS year_month, week(d)::INTEGER AS cal_week,
+               dayname(d) AS day_name
+        FROM range(DATE '1992-01-01', DATE '1999-01-01', INTERVAL 1 DAY) AS days(d)""",
+}
+
+
+def connect(file: Path | str = ":memory:", *, read_only: bool = False) -> duckdb.DuckDBPyConnection:
+    db = duckdb.connect(file, read_only=read_only)
+    db.execute("SET enable_progress_bar = false")
+    return db
+
+
+def star_parquet(work: Path, scale: float) -> Path:
+    """A folder with a Parquet file for each table."""
+
+    def build(folder: Path) -> None:
+        tpch = folder / "tpch"
+        generator = Path(sys.executable).with_name("tpchgen-cli")
+        subprocess.run([generator, "parquet", "-s", f"{scale:g}", "--output-dir", tpch], check=True)
+        with connect() as db:
+            db.execute("SET temp_directory = ?", [str(tpch / "spill")])
+            for file in tpch.glob("*.parquet"):
+                db.read_parquet(str(file)).create_view(file.stem)
+            for name, query in TABLES.items():
+                db.sql(query).write_parquet(str(folder / f"{name}.parquet"))
+        shutil.rmtree(tpch)
+
+    return cached(work / f"parquet-{scale:g}", build)
+
+
+def star_duckdb(work: Path, scale: float) -> Path:
+    """The same tables in DuckDB's own storage."""
+
+    def build(folder: Path) -> None:
+        parquet = star_parquet(work, scale)
+        with connect(folder / "star.duckdb") as db:
+            for name in TABLES:
+                db.read_parquet(str(parquet / f"{name}.parquet")).create(name)
+
+    return cached(work / f"duckdb-{duckdb.__version__}-{scale:g}", build) / "star.duckdb"
+
+
+def star_queries() -> dict[str, str]:
+    """The sixteen dashboard queries by name, without their semicolons."""
+    text = (BENCHES / "star" / "queries.sql").read_text()
+    return dict(re.findall(r"^-- (\w+)\n([^;]+);", text, re.MULTILINE))
+
+
+def halves(first: date, last: date) -> list[str]:
+    """Two queries that between them read `sales` from `first` to `last`, both included."""
+    middle = first + (last - first) / 2
+    return [days(first, middle), days(middle + timedelta(1), last)]
+
+
+def days(first: date, last: date) -> str:
+    return f"SELECT * FROM sales WHERE order_date BETWEEN DATE '{first}' AND DATE '{last}'"

@@ -1,0 +1,93 @@
+"""Compares answers, and prints results as Markdown."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
+from statistics import median
+
+from harness.work import progress
+
+# No exact answer here has more places. PostgreSQL's `avg` has, and is a rounded quotient.
+EXACT_PLACES_MAX = 6
+
+
+def median_ms(action: Callable[[], object], runs: int) -> float:
+    times = []
+    for _ in range(runs):
+        started = time.perf_counter()
+        action()
+        times.append((time.perf_counter() - started) * 1000)
+    return median(times)
+
+
+def same_value(expected: object, text: str) -> bool:
+    """Whether `text` prints `expected`: exactly, unless that is a float or a quotient."""
+    if expected is None:
+        return text == ""
+    if not isinstance(expected, int | float | Decimal):
+        return text == str(expected)
+    try:
+        number = Decimal(text)
+    except ArithmeticError:
+        return False
+    if isinstance(expected, float) or len(str(expected).partition(".")[2]) > EXACT_PLACES_MAX:
+        return math.isclose(number, expected, rel_tol=1e-9)
+    return number == expected
+
+
+def difference(expected: Sequence[Sequence[object]], actual: Sequence[Sequence[str]]) -> str | None:
+    if len(expected) != len(actual):
+        return f"expected {len(expected)} rows, got {len(actual)}"
+    for number, (want, got) in enumerate(zip(expected, actual, strict=True), 1):
+        if len(want) != len(got) or not all(map(same_value, want, got)):
+            return f"row {number}: expected {[str(value) for value in want]}, got {list(got)}"
+    return None
+
+
+def megabytes(size_bytes: float) -> str:
+    return f"{size_bytes / 1e6:,.1f}"
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print a table whose first column is aligned left, and the others right."""
+    lines = [header, *rows]
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    print(f"\n### {title}\n")
+    for first, *others in lines:
+        cells = [first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+class Verdict:
+    """Collects targets and comparisons. A missed target is reported; a wrong answer fails."""
+
+    def __init__(self) -> None:
+        self._targets: list[list[str]] = []
+        self._compared = 0
+        self._wrong = 0
+
+    def target(self, name: str, measured: str, target: str, *, met: bool) -> None:
+        self._targets.append([name, measured, target, "met" if met else "MISSED"])
+
+    def at_least(self, name: str, ratio: float, bound: float) -> None:
+        self.target(name, f"{ratio:.2f}x", f"at least {bound:g}x", met=ratio >= bound)
+
+    def at_most(self, name: str, ratio: float, bound: float) -> None:
+        self.target(name, f"{ratio:.2f}x", f"at most {bound:g}x", met=ratio <= bound)
+
+    def compare(
+        self, name: str, expected: Sequence[Sequence[object]], actual: Sequence[Sequence[str]]
+    ) -> None:
+        self._compared += 1
+        if problem := difference(expected, actual):
+            self._wrong += 1
+            progress(f"WRONG ANSWER in {name}: {problem}")
+
+    def finish(self) -> None:
+        table("Targets", ["figure", "measured", "target", "result"], self._targets)
+        if self._wrong:
+            sys.exit(f"\n{self._wrong} of {self._compared} answers differ.")
+        print(f"\nAll {self._compared} answers are equal.")
