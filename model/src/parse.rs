@@ -1,0 +1,95 @@
+//! From the text of a model file to a [`Model`], or to an error that shows the line.
+
+use toml::de::{DeTable, DeValue};
+
+use crate::{Error, Model, Result, suggestion, validate};
+
+impl Model {
+    /// Parses and checks a model file. `origin` names the file in errors.
+    pub fn parse(text: &str, origin: &str) -> Result<Self> {
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        let model: Self = toml::from_str(text).map_err(|error| {
+            located(text, origin, error.span().map_or(0, |span| span.start), &with_suggestion(error.message()))
+        })?;
+        validate::check(&model).map_err(|fault| located(text, origin, offset_of(text, &fault.path), &fault.message))?;
+        Ok(model)
+    }
+}
+
+/// Serde lists every allowed name; the nearest one is more use.
+fn with_suggestion(message: &str) -> String {
+    let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
+    match quoted.split_first() {
+        Some((found, known)) if message.starts_with("unknown ") && message.contains(", expected ") => {
+            let what = if message.starts_with("unknown field") { "key" } else { "value" };
+            format!("unknown {what} `{found}`: {}", suggestion(found, known.iter().copied()))
+        }
+        Some((key, _)) if message.starts_with("missing field") => format!("the key `{key}` is missing; add it"),
+        _ => message.trim().to_owned(),
+    }
+}
+
+/// Where the deepest key of `path` that the file holds is written.
+fn offset_of(text: &str, path: &[String]) -> usize {
+    let Ok(root) = DeTable::parse(text) else { return 0 };
+    let (mut table, mut offset) = (root.get_ref(), 0);
+    for step in path {
+        let Some((key, value)) = table.iter().find(|(key, _)| key.get_ref() == step) else { break };
+        offset = key.span().start;
+        let DeValue::Table(inner) = value.get_ref() else { break };
+        table = inner;
+    }
+    offset
+}
+
+fn located(text: &str, origin: &str, offset: usize, message: &str) -> Error {
+    let number = text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1;
+    let line = text.lines().nth(number - 1).unwrap_or_default().trim();
+    let may_hold_secret = line.to_lowercase().contains("pass") || line.contains("://");
+    let shown: String = match line.split_once('=') {
+        Some((key, _)) if may_hold_secret => format!("{key}= …"),
+        _ => line.chars().take(160).collect(),
+    };
+    Error::model(format!("{origin}, line {number}: {message}\n  {number} | {shown}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const START: &str = "name = 'shop'\n[sources.erp]\nurl = 'postgres://db/erp'\n";
+    const TABLE: &str = "[tables.sales]\nsource = 'erp'\nfrom = 'sales'\n";
+
+    fn error(more_source: &str, more_table: &str) -> String {
+        Model::parse(&format!("{START}{more_source}{TABLE}{more_table}"), "m.toml").unwrap_err().to_string()
+    }
+
+    #[test]
+    fn errors_show_the_line_and_the_way_out() {
+        let window = |more: &str| error("", &format!("[tables.sales.incremental]\ncolumn = 'd'\n{more}"));
+        for (message, expected) in [
+            (error("", "colums = []"), "line 7: unknown key `colums`: did you mean `columns`?"),
+            (error("", "mode = 'diret'"), "line 7: unknown value `diret`: did you mean `direct`?"),
+            (error("", "types = { a = 'txt' }"), "line 7: unknown type `txt`: did you mean `text`?"),
+            (error("", "query = 'SELECT 1'"), "line 7: table `sales`: give either `from` or `query`"),
+            (error("time_zone = 'Europe/Berln'\n", ""), "line 4: unknown time zone `Europe/Berln`: did you mean"),
+            (window("archive = '3 weeks'"), "line 9: `3 weeks` is not a number of days"),
+            (window("archive = '90 days'\nrefresh = '1 month'"), "line 9: table `sales`: `archive` must count"),
+            (window("archive = '1 year'\nrefresh = '1 day'\ndetect_changes = 'D'"), "line 11: table `sales`: `detect"),
+        ] {
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_literal_password_is_refused_and_not_repeated() {
+        for source in [
+            "password = 'hunter2'\n",
+            "[sources.b]\nurl = 'postgres://u:hunter2@db/erp'\n",
+            "[sources.b]\nurl = 'postgres://u@db/erp?password=hunter2'\n",
+        ] {
+            let message = error(source, "");
+            assert!(message.contains("env") && !message.contains("hunter2"), "{message}");
+        }
+    }
+}

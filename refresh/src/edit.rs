@@ -1,0 +1,154 @@
+//! Changing single rows: old copies are marked deleted, and new ones go to small segments of their own.
+
+use std::collections::HashSet;
+
+use arrow::array::RecordBatch;
+use tidemill_model::{Apply, Result};
+use tidemill_sources::{Predicate, Read};
+use tidemill_storage::manifest::Segment;
+use tidemill_storage::row_id::{RowIdMap, row_ids};
+use tidemill_storage::values::{batch_of, optional_ints};
+
+use crate::keys::{Keys, Place};
+use crate::ranges::{Ranges, Router};
+use crate::stored::{keep_rows, project};
+use crate::table::Work;
+use crate::write::{BUFFER_BYTES_MAX, SegmentWriter};
+
+impl Work<'_> {
+    fn router(&self) -> Router {
+        let spans: Vec<_> = self.table.partitions.iter().map(|partition| partition.span).collect();
+        self.axis.as_ref().map_or_else(|| Router::single(self.sort_column), |axis| Router::new(axis, &spans))
+    }
+
+    fn touch(&mut self, partition: usize) -> &mut Vec<Segment> {
+        let partition = &mut self.table.partitions[partition];
+        partition.proof = None;
+        partition.refreshed_at = self.now;
+        &mut partition.segments
+    }
+
+    fn append(&mut self, segments: Vec<(usize, Segment)>) {
+        segments.into_iter().for_each(|(partition, segment)| self.touch(partition).push(segment));
+    }
+
+    pub fn note_moved_out(&mut self, place: &Place) {
+        *self.moved_out.entry(self.table.partitions[place.partition].span).or_default() += 1;
+    }
+
+    /// `places` are in order.
+    pub fn delete(&mut self, places: &[Place]) -> Result<()> {
+        for run in places.chunk_by(|a, b| (a.partition, a.segment) == (b.partition, b.segment)) {
+            let Place { partition, segment, .. } = run[0];
+            let mut rows = self.stored.reader(&self.table.partitions[partition].segments[segment]).deleted()?.to_vec();
+            rows.extend(run.iter().map(|place| place.row));
+            rows.sort_unstable();
+            let deleted = self.writer.keep_deleted(rows)?;
+            self.touch(partition)[segment].deleted = Some(deleted);
+        }
+        Ok(())
+    }
+
+    /// Puts each row in its partition, in place of the row with its key. A row outside the window only removes
+    /// its old copy. Returns whether an update was left out.
+    pub fn upsert(&mut self, batches: Vec<RecordBatch>, apply: Apply) -> Result<bool> {
+        let key_batches = batches.iter().map(|batch| batch_of(project(batch, &self.table.key), batch.num_rows()));
+        let Some(keys) = Keys::of(&key_batches.collect::<Result<Vec<_>>>()?)? else { return Ok(false) };
+        self.first_repeat(&keys)?;
+        let (router, mut targets, mut contents) = (self.router(), Vec::new(), Vec::new());
+        for batch in &batches {
+            contents.extend(row_ids(batch.columns())?);
+            match router.column {
+                Some(column) => targets.extend(optional_ints(batch.column(column))?.map(|value| router.route(value))),
+                None => targets.resize(contents.len(), Some(0)),
+            }
+        }
+
+        let copies = self.locate(&keys, |_| true)?;
+        let old_contents = self.contents_at(&copies.iter().map(|(place, _)| *place).collect::<Vec<_>>())?;
+        let (mut stale, mut replaces, mut left_out) = (Vec::new(), vec![false; targets.len()], false);
+        for ((place, row), old_content) in copies.into_iter().zip(old_contents) {
+            if old_content == contents[row] || apply == Apply::AddOnly {
+                left_out |= old_content != contents[row];
+                targets[row] = None;
+                continue;
+            }
+            if targets[row] != Some(place.partition) {
+                self.note_moved_out(&place);
+            }
+            replaces[row] = true;
+            stale.push(place);
+        }
+        self.confirm_unique_at_source(keys.keeping(|row| replaces[row])?)?;
+        self.delete(&stale)?;
+
+        let mut writer = SegmentWriter::new(self.writer, &self.relation.key, &router);
+        let mut targets = targets.into_iter();
+        for batch in batches {
+            writer.push(keep_rows(&batch, targets.by_ref().take(batch.num_rows()).map(|target| target.is_some()))?)?;
+        }
+        self.append(writer.finish()?);
+        Ok(left_out)
+    }
+
+    /// Reads the rows that pass `filter`, and upserts them. Returns whether an update was left out.
+    pub fn fetch_and_upsert(&mut self, filter: Predicate, apply: Apply) -> Result<bool> {
+        // The rows are staged as segments, because applying them may need the connection that they arrive on.
+        let router = Router::single(None);
+        let mut staging = SegmentWriter::new(self.writer, &[], &router);
+        let (mut batches, mut bytes) = (Vec::new(), 0);
+        self.fetch(&Read::new(self.stored.all_columns(), filter), &self.options.cancel, |batch| {
+            bytes += batch.get_array_memory_size();
+            if bytes > BUFFER_BYTES_MAX / 2 {
+                return staging.push(batch);
+            }
+            batches.push(batch);
+            Ok(())
+        })?;
+        let staged = staging.finish()?;
+        let mut left_out = self.upsert(batches, apply)?;
+        for (_, segment) in staged {
+            let mut batches = Vec::new();
+            self.stored.scan(&segment, &self.stored.all_columns(), None, |batch, _| {
+                batches.push(batch);
+                Ok(())
+            })?;
+            left_out |= self.upsert(batches, apply)?;
+        }
+        Ok(left_out)
+    }
+
+    /// Without a key: adds the source's rows within `marks` that are not stored yet, twin for twin. A stored row
+    /// that the source lacks goes if other rows with its mark remain, and is else taken for purged and kept.
+    /// Returns whether such a removal was left out.
+    pub fn fetch_and_match(&mut self, marks: &Ranges, apply: Apply) -> Result<bool> {
+        let columns = self.stored.all_columns();
+        let mut unmatched = RowIdMap::<Vec<(Place, Option<i64>)>>::default();
+        for (at, segment) in self.table.partitions[0].segments.iter().enumerate() {
+            self.stored.scan(segment, &columns, Some(marks), |batch, rows| {
+                for ((id, mark), row) in row_ids(batch.columns())?.into_iter().zip(optional_ints(batch.column(marks.column))?).zip(rows) {
+                    unmatched.entry(id).or_default().push((Place { partition: 0, segment: at, row }, mark));
+                }
+                Ok(())
+            })?;
+        }
+        let mut absent: HashSet<i64> = unmatched.values().flatten().filter_map(|(_, mark)| *mark).collect();
+        let router = self.router();
+        let mut writer = SegmentWriter::new(self.writer, &[], &router);
+        self.fetch(&Read::new(columns, marks.predicate()), &self.options.cancel, |batch| {
+            for mark in optional_ints(batch.column(marks.column))?.flatten() {
+                absent.remove(&mark);
+            }
+            let is_new = row_ids(batch.columns())?.into_iter().map(|id| unmatched.get_mut(&id).and_then(Vec::pop).is_none());
+            writer.push(keep_rows(&batch, is_new)?)
+        })?;
+        let stale = unmatched.into_values().flatten().filter(|(_, mark)| mark.is_none_or(|mark| !absent.contains(&mark)));
+        let mut stale: Vec<Place> = stale.map(|(place, _)| place).collect();
+        stale.sort_unstable();
+        if apply == Apply::AddAndUpdate {
+            self.delete(&std::mem::take(&mut stale))?;
+        }
+        self.append(writer.finish()?);
+        Ok(!stale.is_empty())
+    }
+}

@@ -1,0 +1,252 @@
+//! What a CSV column's values show of its type. Every value is looked at, so a late one cannot surprise a load.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use tidemill_model::zone::MICROS_PER_DAY;
+use tidemill_model::{ColumnType, DateOrder, TableDef};
+
+use super::Bounds;
+use crate::text_values::{self, Spelling};
+
+const MARKS: [u8; 2] = [b'.', b','];
+const ORDERS: [DateOrder; 2] = [DateOrder::Dmy, DateOrder::Mdy];
+const NO_BOUNDS: (i64, i64) = (i64::MAX, i64::MIN);
+
+/// Each reading is `None` once a value has ruled it out.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Evidence {
+    has_values: bool,
+    has_missing: bool,
+    truths: bool,
+    times: bool,
+    /// By decimal mark.
+    numbers: [Option<Numbers>; 2],
+    /// By the order of day and month.
+    moments: [Option<Moments>; 2],
+    /// The first value that means different things in different readings, and the one that ruled out the last reading.
+    doubtful: Option<String>,
+    text: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct Numbers {
+    whole_digits: u32,
+    scale: u32,
+    is_float: bool,
+    /// Of values that are 64-bit integers; `None` once one is not.
+    bounds: Option<(i64, i64)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct Moments {
+    has_time: bool,
+    has_offset: bool,
+    lacks_offset: bool,
+    bounds: (i64, i64),
+}
+
+fn spanning(a: (i64, i64), b: (i64, i64)) -> (i64, i64) {
+    (a.0.min(b.0), a.1.max(b.1))
+}
+
+impl Numbers {
+    fn of(text: &str, mark: u8) -> Option<Self> {
+        let Some(number) = text_values::number(text, mark) else {
+            let is_special = ["nan", "inf", "-inf", "infinity", "-infinity"].iter().any(|word| word.eq_ignore_ascii_case(text));
+            return is_special.then_some(Self { whole_digits: 0, scale: 0, is_float: true, bounds: None });
+        };
+        let is_float = number.exponent.is_some();
+        // Codes such as 12E345 are no numbers that a float could hold.
+        let is_plausible = !number.is_code && (!is_float || text_values::float(text, mark).is_some_and(f64::is_finite));
+        let whole = number.small().filter(|_| number.scale == 0 && !is_float);
+        is_plausible.then_some(Self { whole_digits: number.whole_digits, scale: number.scale, is_float, bounds: whole.map(|value| (value, value)) })
+    }
+
+    fn merge(self, other: Self) -> Self {
+        Self {
+            whole_digits: self.whole_digits.max(other.whole_digits),
+            scale: self.scale.max(other.scale),
+            is_float: self.is_float || other.is_float,
+            bounds: self.bounds.zip(other.bounds).map(|(a, b)| spanning(a, b)),
+        }
+    }
+
+    fn kind(self) -> ColumnType {
+        match ColumnType::decimal_for(self.whole_digits, self.scale) {
+            _ if self.bounds.is_some() => ColumnType::BigInt,
+            _ if self.is_float => ColumnType::Double,
+            kind => kind.unwrap_or(ColumnType::Text),
+        }
+    }
+}
+
+impl Moments {
+    fn merge(self, other: Self) -> Self {
+        Self {
+            has_time: self.has_time || other.has_time,
+            has_offset: self.has_offset || other.has_offset,
+            lacks_offset: self.lacks_offset || other.lacks_offset,
+            bounds: spanning(self.bounds, other.bounds),
+        }
+    }
+
+    fn kind(self) -> ColumnType {
+        match self {
+            Self { has_offset: true, .. } => ColumnType::TimestampTz,
+            Self { has_time: true, .. } => ColumnType::Timestamp,
+            _ => ColumnType::Date,
+        }
+    }
+}
+
+impl Default for Evidence {
+    fn default() -> Self {
+        Self {
+            has_values: false,
+            has_missing: false,
+            truths: true,
+            times: true,
+            numbers: [Some(Numbers { whole_digits: 0, scale: 0, is_float: false, bounds: Some(NO_BOUNDS) }); 2],
+            moments: [Some(Moments { has_time: false, has_offset: false, lacks_offset: false, bounds: NO_BOUNDS }); 2],
+            doubtful: None,
+            text: None,
+        }
+    }
+}
+
+/// The only reading that is left, if just one is.
+fn sole<T>(readings: &[Option<T>; 2]) -> Option<usize> {
+    (readings[0].is_some() != readings[1].is_some()).then_some(usize::from(readings[1].is_some()))
+}
+
+/// How the whole table writes numbers and dates: as the model says, or as its clear columns agree.
+pub(super) struct Habits {
+    mark: Option<usize>,
+    order: Option<usize>,
+    is_mark_given: bool,
+    is_order_given: bool,
+}
+
+impl Habits {
+    pub fn of<'a>(columns: impl Iterator<Item = &'a Evidence> + Clone, definition: &TableDef, has_semicolons: bool) -> Self {
+        let agreed = |mut found: Vec<usize>| {
+            found.dedup();
+            found.first().copied().filter(|_| found.len() == 1)
+        };
+        let mark = definition.decimal_mark.map(|mark| usize::from(mark == ','));
+        let order = definition.date_order.map(|order| usize::from(order == DateOrder::Mdy));
+        let shown_mark = agreed(columns.clone().filter_map(|column| sole(&column.numbers)).collect());
+        Self {
+            // Where 1.234 can mean a thousand, files are not separated by commas.
+            mark: mark.or(shown_mark).or((!has_semicolons).then_some(0)),
+            order: order.or(agreed(columns.filter_map(|column| sole(&column.moments)).collect())),
+            is_mark_given: mark.is_some(),
+            is_order_given: order.is_some(),
+        }
+    }
+}
+
+impl Evidence {
+    pub fn observe(&mut self, text: &str, line: u64) {
+        if self.text.is_some() {
+            return;
+        }
+        let text = text.trim();
+        if text_values::is_missing(text) {
+            self.has_missing = true;
+            return;
+        }
+        self.has_values = true;
+        self.truths = self.truths && text_values::truth(text).is_some();
+        self.times = self.times && text_values::time_of_day(text).is_some();
+        let (mut numbers, mut moments) = ([None; 2], [None; 2]);
+        for reading in 0..2 {
+            if let Some(so_far) = self.numbers[reading] {
+                let is_plain = reading == 1 && numbers[0].is_some() && !text.contains(['.', ',']);
+                numbers[reading] = if is_plain { numbers[0] } else { Numbers::of(text, MARKS[reading]) };
+                self.numbers[reading] = numbers[reading].map(|own| so_far.merge(own));
+            }
+            if let Some(so_far) = self.moments[reading] {
+                let settled = moments[0].filter(|moment: &text_values::Moment| !moment.needs_order);
+                moments[reading] = settled.or_else(|| text_values::moment(text, ORDERS[reading]));
+                self.moments[reading] = moments[reading].map(|own| {
+                    let bounds = (own.micros, own.micros);
+                    so_far.merge(Moments { has_time: own.has_time, has_offset: own.has_offset, lacks_offset: !own.has_offset, bounds })
+                });
+            }
+        }
+        let place = || Some(format!("line {line}: `{}`", text.chars().take(60).collect::<String>()));
+        let differs = matches!(numbers, [Some(a), Some(b)] if a != b) || matches!(moments, [Some(a), Some(b)] if a != b);
+        if differs && self.doubtful.is_none() {
+            self.doubtful = place();
+        }
+        if !self.truths && !self.times && self.numbers == [None; 2] && self.moments == [None; 2] {
+            self.text = place();
+        }
+    }
+
+    pub fn found_in(mut self, path: &Path) -> Self {
+        for place in self.doubtful.iter_mut().chain(&mut self.text) {
+            *place = format!("{}, {place}", path.display());
+        }
+        self
+    }
+
+    pub fn merge(self, other: Self) -> Self {
+        Self {
+            has_values: self.has_values || other.has_values,
+            has_missing: self.has_missing || other.has_missing,
+            truths: self.truths && other.truths,
+            times: self.times && other.times,
+            numbers: [0, 1].map(|at| Some(self.numbers[at]?.merge(other.numbers[at]?))),
+            moments: [0, 1].map(|at| Some(self.moments[at]?.merge(other.moments[at]?))),
+            doubtful: self.doubtful.or(other.doubtful),
+            text: self.text.or(other.text),
+        }
+    }
+
+    pub fn why_text(&self) -> String {
+        self.text.as_ref().map_or("its values are not all written alike".to_owned(), |place| format!("{place} is neither, or unlike those before"))
+    }
+
+    /// The column's type, or `None` if it is blank; sets how to read it. Fails where that is in doubt.
+    pub fn verdict(&self, given: Option<&ColumnType>, habits: &Habits, spelling: &mut Spelling) -> Result<Option<ColumnType>, String> {
+        let mark = if habits.is_mark_given { habits.mark } else { sole(&self.numbers).or(habits.mark) };
+        let order = if habits.is_order_given { habits.order } else { sole(&self.moments).or(habits.order) };
+        spelling.decimal_mark = MARKS[mark.unwrap_or(0)];
+        spelling.date_order = order.map(|order| ORDERS[order]);
+        let doubt = self.doubtful.as_ref().filter(|_| given != Some(&ColumnType::Text));
+        Ok(Some(match (self.numbers[mark.unwrap_or(0)], self.moments[order.unwrap_or(0)], doubt) {
+            _ if !self.has_values => return Ok(None),
+            (Some(_), _, Some(place)) if mark.is_none() => {
+                return Err(format!("{place} may have a decimal or a thousands mark; set decimal_mark = \",\" or \".\""));
+            }
+            (_, Some(_), Some(place)) if order.is_none() => {
+                return Err(format!("{place} may have its day or its month first; set date_order = \"dmy\" or \"mdy\""));
+            }
+            (Some(numbers), ..) => numbers.kind(),
+            (_, Some(moments), _) => moments.kind(),
+            _ if self.truths => ColumnType::Boolean,
+            _ if self.times => ColumnType::Time,
+            _ => ColumnType::Text,
+        }))
+    }
+
+    /// The bounds of the values once they are read as `kind`.
+    pub fn bounds(&self, kind: &ColumnType, spelling: &Spelling) -> Option<Bounds> {
+        let (min, max) = if kind.is_integer() {
+            self.numbers[usize::from(spelling.decimal_mark == b',')]?.bounds?
+        } else {
+            let moments = self.moments[usize::from(spelling.date_order == Some(DateOrder::Mdy))]?;
+            let (min, max) = moments.bounds;
+            match kind {
+                ColumnType::Date if !moments.has_offset => (min.div_euclid(MICROS_PER_DAY), max.div_euclid(MICROS_PER_DAY)),
+                ColumnType::Timestamp if !moments.has_offset => (min, max),
+                ColumnType::TimestampTz if !moments.lacks_offset => (min, max),
+                _ => return None,
+            }
+        };
+        Some((min, max, self.has_missing))
+    }
+}

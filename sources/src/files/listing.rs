@@ -1,0 +1,80 @@
+//! Which files a pattern names, and whether they have changed.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use tidemill_model::{Error, ErrorKind, Result, suggestion};
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Format {
+    Csv,
+    Parquet,
+}
+
+impl Format {
+    pub fn of(path: &Path) -> Result<Self> {
+        match path.extension().map(|extension| extension.to_string_lossy().to_lowercase()).as_deref() {
+            Some("csv" | "tsv" | "txt" | "psv" | "tab") => Ok(Self::Csv),
+            Some("parquet" | "pq" | "parq") => Ok(Self::Parquet),
+            _ => Err(Error::model(format!("{}: only .parquet, .csv, .tsv and .txt files can be read", path.display()))),
+        }
+    }
+}
+
+/// A file's size and change marks. The second mark moves even when a tool sets the modification time back.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Stamp(u64, u64, i64);
+
+pub(super) fn unreadable<E: std::fmt::Display>(path: &Path) -> impl Fn(E) -> Error {
+    move |error| Error::at_source(format!("{}: {error}", path.display()))
+}
+
+impl Stamp {
+    fn of(path: &Path) -> Result<Self> {
+        let metadata = path.metadata().map_err(unreadable(path))?;
+        let modified = metadata.modified().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
+        #[cfg(unix)]
+        let changed = {
+            use std::os::unix::fs::MetadataExt;
+            metadata.ctime().wrapping_mul(1_000_000_000).wrapping_add(metadata.ctime_nsec())
+        };
+        #[cfg(not(unix))]
+        let changed = 0;
+        Ok(Self(metadata.len(), modified.unwrap_or_default().as_nanos() as u64, changed))
+    }
+
+    /// Files have no snapshot, so a read counts only if the file is as it was listed.
+    pub fn check_unchanged(self, path: &Path) -> Result<()> {
+        match Self::of(path) {
+            Ok(now) if now == self => Ok(()),
+            _ => Err(Error::new(ErrorKind::Unavailable, format!("{} changed while it was being read", path.display()))),
+        }
+    }
+}
+
+/// The files that `pattern` names, by their paths from `folder`, in order. A folder stands for the data files below it.
+pub(super) fn matching(folder: &Path, pattern: &str) -> Result<Vec<(String, Stamp)>> {
+    let literal = folder.join(pattern);
+    let escaped = |path: &Path| std::path::PathBuf::from(glob::Pattern::escape(&path.to_string_lossy()));
+    let full = match literal.metadata() {
+        Ok(found) if found.is_dir() => escaped(&literal).join("**/*"),
+        Ok(_) => escaped(&literal),
+        Err(_) => escaped(folder).join(pattern),
+    };
+    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+    let paths = glob::glob_with(&full.to_string_lossy(), options).map_err(|error| Error::model(format!("`from`: {error}")))?;
+    let mut files = Vec::new();
+    for path in paths {
+        let path = path.map_err(unreadable(folder))?;
+        if !path.is_dir() && (!literal.is_dir() || Format::of(&path).is_ok()) {
+            files.push((path.strip_prefix(folder).unwrap_or(&path).to_string_lossy().into_owned(), Stamp::of(&path)?));
+        }
+    }
+    if files.is_empty() {
+        let entries = folder.read_dir().map_err(unreadable(folder))?.flatten();
+        let names: Vec<String> = entries.take(10_000).map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+        let hint = suggestion(pattern, names.iter().map(String::as_str).filter(|name| !name.starts_with('.')));
+        return Err(Error::at_source(format!("no file matches `{pattern}` in {}: {hint}", folder.display())));
+    }
+    Ok(files)
+}

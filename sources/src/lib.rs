@@ -1,0 +1,201 @@
+//! The connectors. Each reads a table's rows as Arrow batches, and says what it can about them without reading them.
+//!
+//! Everything here blocks, and belongs on a thread of its own.
+
+mod builder;
+mod files;
+mod hash;
+mod postgres;
+mod predicate;
+mod relation;
+mod request;
+mod sql_text;
+mod sqlite;
+mod text_values;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::datatypes::SchemaRef;
+use chrono_tz::Tz;
+use tidemill_model::{Cancel, Column, Error, Result, SourceDef, SourceKind, TableDef};
+use tidemill_storage::manifest::Fingerprint;
+
+pub use predicate::{Comparison, Predicate};
+pub use relation::{Known, Relation};
+pub use request::{Estimate, Function, Measure, Probe, Read, Slice, Term};
+
+/// Rows in a batch that a connector builds.
+const BATCH_ROWS: usize = 8192;
+/// A batch of long values ends early.
+const BATCH_BYTES_MAX: usize = 8 << 20;
+
+/// Receives the batches of a read.
+pub type Sink<'a> = &'a mut dyn FnMut(RecordBatch) -> Result<()>;
+
+/// A table's `filter` for a source that has no SQL of its own.
+pub struct RowFilter {
+    /// The columns that `keeps` must be given, in order.
+    pub columns: Vec<usize>,
+    pub keeps: RowTest,
+}
+
+pub type RowTest = Box<dyn Fn(&RecordBatch) -> Result<BooleanArray> + Send + Sync>;
+
+/// What a connector needs to know of the model around it.
+#[derive(Debug, Clone)]
+pub struct Context {
+    /// The folder that relative paths start from.
+    pub base: PathBuf,
+    pub model_zone: Tz,
+    pub compile_filter: fn(&str, &SchemaRef, Tz) -> Result<RowFilter>,
+}
+
+trait Connector: Send + Sync {
+    fn snapshot(&self, readers: usize, cancel: &Cancel) -> Result<Box<dyn View>>;
+}
+
+/// A source at one instant.
+trait View: Send + Sync {
+    /// The source's own clock, in microseconds since 1970.
+    fn clock(&self) -> i64;
+    /// How many reads may run at once.
+    fn readers(&self) -> usize;
+    fn table(&self, definition: &TableDef, known: Known<'_>) -> Result<Box<dyn Reader>>;
+}
+
+/// One table of a [`View`], in the source's own terms: all its columns, and zoneless timestamps as they are.
+trait Reader: Send + Sync {
+    fn columns(&self) -> &[Column];
+
+    fn primary_key(&self) -> &[String] {
+        &[]
+    }
+
+    /// Fails if some rows lack one of these columns.
+    fn require(&self, _columns: &[usize]) -> Result<()> {
+        Ok(())
+    }
+
+    /// What to pass back as [`Known::notes`] next time.
+    fn notes(&self) -> serde_json::Value {
+        serde_json::Value::Null
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// The statement that [`Self::read`] sends, or what it opens.
+    fn explain(&self, read: &Read) -> String;
+
+    /// Returns, for each column read, how many of its values had no equal in tidemill and were replaced.
+    fn read(&self, read: &Read, cancel: &Cancel, sink: Sink<'_>) -> Result<Vec<u64>>;
+
+    /// Physical parts that together hold the rows, or none if the table is best read whole.
+    fn slices(&self, _filter: &Predicate, _wanted: usize) -> Result<Vec<Slice>> {
+        Ok(Vec::new())
+    }
+
+    /// `None` if reading a range costs about as much as reading everything.
+    fn estimate(&self, _ranges: &[Predicate]) -> Result<Option<Estimate>> {
+        Ok(None)
+    }
+
+    /// The statement that [`Self::fingerprints`] sends.
+    fn explain_probe(&self, _probe: &Probe) -> Option<String> {
+        None
+    }
+
+    /// `None` if the rows must be read to be hashed.
+    fn fingerprints(&self, _probe: &Probe) -> Result<Option<Vec<Fingerprint>>> {
+        Ok(None)
+    }
+
+    /// Whether the source hashes this text column as the 16 bytes of a UUID.
+    fn hashes_as_uuid(&self, _column: usize) -> bool {
+        false
+    }
+
+    /// A digest of the files that may hold rows that pass `filter`.
+    fn mark(&self, _filter: &Predicate) -> Option<String> {
+        None
+    }
+
+    /// Runs a user's query with its bounds bound to values of `column`, and gives its answer as text.
+    fn poll(&self, _sql: &str, _column: usize, _bounds: [i64; 2]) -> Result<String> {
+        Err(Error::model("`poll` needs a database; files are checked by their names, sizes and change marks"))
+    }
+}
+
+/// A source of a model. It connects when a snapshot is taken, and keeps idle connections for the next.
+pub struct Source {
+    name: String,
+    definition: SourceDef,
+    model_zone: Tz,
+    connector: Box<dyn Connector>,
+}
+
+/// Every read through one snapshot sees the same rows.
+pub struct Snapshot {
+    source: Arc<Source>,
+    view: Box<dyn View>,
+    cancel: Cancel,
+}
+
+impl Source {
+    pub fn new(name: &str, definition: &SourceDef, context: &Context) -> Result<Arc<Self>> {
+        let zone = definition.time_zone.unwrap_or(context.model_zone);
+        let connector = expand(&definition.url).and_then(|url| -> Result<Box<dyn Connector>> {
+            Ok(match SourceKind::of(&url).map_err(Error::model)? {
+                SourceKind::Postgres => Box::new(postgres::Postgres::new(&url, definition, &context.base, zone)?),
+                SourceKind::Sqlite => Box::new(sqlite::Sqlite::new(local_path(&url, "sqlite:", &context.base), definition, zone)),
+                SourceKind::Files => Box::new(files::Folder::new(local_path(&url, "file:", &context.base), context, zone)),
+            })
+        });
+        let connector = connector.map_err(|error| error.within(format_args!("source `{name}`")))?;
+        Ok(Arc::new(Self { name: name.to_owned(), definition: definition.clone(), model_zone: context.model_zone, connector }))
+    }
+
+    /// The most reads that a refresh runs at once.
+    pub fn max_parallel_reads(&self) -> usize {
+        self.definition.max_parallel_reads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from).min(4))
+    }
+
+    pub fn snapshot(self: &Arc<Self>, readers: usize, cancel: &Cancel) -> Result<Snapshot> {
+        let view = self.connector.snapshot(readers, cancel).map_err(|error| error.within(format_args!("source `{}`", self.name)))?;
+        Ok(Snapshot { source: Arc::clone(self), view, cancel: cancel.clone() })
+    }
+}
+
+impl std::fmt::Debug for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+fn local_path(url: &str, scheme: &str, base: &Path) -> PathBuf {
+    let path = url.strip_prefix(scheme).map_or(url, |path| path.strip_prefix("//").unwrap_or(path));
+    base.join(path).components().collect()
+}
+
+fn environment(name: &str) -> Result<String> {
+    std::env::var(name).map_err(|_| Error::model(format!("the environment variable `{name}` is not set")))
+}
+
+/// Replaces each `${NAME}`.
+fn expand(text: &str) -> Result<String> {
+    let mut parts = text.split("${");
+    let start = parts.next().unwrap_or_default().to_owned();
+    parts.try_fold(start, |expanded, part| {
+        let (name, rest) = part.split_once('}').ok_or_else(|| Error::model("the URL has a `${` without a `}`"))?;
+        Ok(expanded + &environment(name)? + rest)
+    })
+}
+
+/// The clock of a source that lies on this machine.
+#[allow(clippy::disallowed_methods, reason = "this is the source's clock, not the scheduler's")]
+fn machine_clock() -> i64 {
+    chrono::Utc::now().timestamp_micros()
+}

@@ -1,0 +1,345 @@
+//! SQLite. A column's declared type is only a wish, so every value is checked, and dates are compared
+//! through the same code that reads them: `2025-03-01` and `2025-03-01 00:00:00` are one moment.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::ArrayRef;
+use chrono_tz::Tz;
+use parking_lot::Mutex;
+use rusqlite::functions::FunctionFlags;
+use rusqlite::types::ValueRef;
+use rusqlite::{Connection, ErrorCode, OpenFlags};
+use tidemill_model::range_query::RangeQuery;
+use tidemill_model::zone::{MICROS_PER_DAY, MICROS_PER_SECOND};
+use tidemill_model::{Cancel, Column, ColumnType, Error, ErrorKind, Result, SourceDef, TableDef, find_column, suggestion};
+
+use crate::builder::{BatchBuilder, ColumnBuilder, Misfit, Pushed, WRONG_TYPE};
+use crate::predicate::{scan_and_filter, value_of};
+use crate::relation::overrides;
+use crate::sql_text::{Dialect, Origin, identifier, quoted, value_texts};
+use crate::text_values::{self, Spelling};
+use crate::{Comparison, Connector, Known, Predicate, Read, Reader, Sink, View};
+
+const MOMENT_KINDS: [ColumnType; 3] = [ColumnType::Date, ColumnType::Timestamp, ColumnType::TimestampTz];
+
+pub(crate) struct Sqlite {
+    path: PathBuf,
+    timeout: Duration,
+    spelling: Spelling,
+}
+
+/// One read transaction. SQLite cannot share it between connections.
+#[derive(Clone)]
+struct Transaction {
+    connection: Arc<Mutex<Connection>>,
+    spelling: Spelling,
+    clock: i64,
+}
+
+fn failed(error: rusqlite::Error) -> Error {
+    let is_busy = matches!(error.sqlite_error_code(), Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked));
+    Error::new(if is_busy { ErrorKind::Unavailable } else { ErrorKind::Source }, format!("SQLite says: {error}"))
+}
+
+impl Sqlite {
+    pub fn new(path: PathBuf, definition: &SourceDef, zone: Tz) -> Self {
+        // The wait for a lock cannot be interrupted, so it is short, and retried.
+        let timeout = definition.timeout().min(Duration::from_secs(5));
+        Self { path, timeout, spelling: Spelling { decimal_mark: b'.', date_order: None, zone } }
+    }
+
+    fn begin(&self) -> rusqlite::Result<Connection> {
+        let connection = Connection::open_with_flags(&self.path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+        connection.busy_timeout(self.timeout)?;
+        for kind in MOMENT_KINDS {
+            let (spelling, name) = (self.spelling, format!("tidemill_{kind}"));
+            connection.create_scalar_function(name.as_str(), 2, FunctionFlags::SQLITE_DETERMINISTIC, move |call| {
+                moment(call.get_raw(0), &kind, &spelling).map_err(|misfit| {
+                    let column = Column::new(call.get::<String>(1).unwrap_or_default(), kind.clone());
+                    rusqlite::Error::UserFunctionError(misfit.error(&column, shown(call.get_raw(0))).into())
+                })
+            })?;
+        }
+        connection.execute_batch("BEGIN")?;
+        // The snapshot begins with the first read.
+        connection.query_row("SELECT count(*) FROM sqlite_schema", [], |_| Ok(()))?;
+        Ok(connection)
+    }
+}
+
+impl Connector for Sqlite {
+    fn snapshot(&self, _readers: usize, _cancel: &Cancel) -> Result<Box<dyn View>> {
+        let connection = self.begin().map_err(|error| failed(error).within(self.path.display()))?;
+        Ok(Box::new(Transaction { connection: Arc::new(Mutex::new(connection)), spelling: self.spelling, clock: crate::machine_clock() }))
+    }
+}
+
+impl Transaction {
+    fn each_row(&self, sql: &str, mut visit: impl FnMut(&rusqlite::Row<'_>) -> Result<()>) -> Result<()> {
+        let connection = self.connection.lock();
+        let mut statement = connection.prepare(sql).map_err(failed)?;
+        let mut rows = statement.raw_query();
+        while let Some(row) = rows.next().map_err(failed)? {
+            visit(row)?;
+        }
+        Ok(())
+    }
+
+    fn texts(&self, sql: &str) -> Result<Vec<String>> {
+        let mut texts = Vec::new();
+        self.each_row(sql, |row| row.get(0).map(|text| texts.push(text)).map_err(failed))?;
+        Ok(texts)
+    }
+}
+
+impl View for Transaction {
+    fn clock(&self) -> i64 {
+        self.clock
+    }
+
+    fn readers(&self) -> usize {
+        1
+    }
+
+    fn table(&self, definition: &TableDef, known: Known<'_>) -> Result<Box<dyn Reader>> {
+        let (mut name, mut primary_key) = ("", Vec::new());
+        if let Some(from) = &definition.from {
+            name = from.strip_prefix("main.").unwrap_or(from).trim_matches('"');
+            let tables = self.texts("SELECT name FROM sqlite_schema WHERE type IN ('table', 'view')")?;
+            if !tables.iter().any(|table| table.eq_ignore_ascii_case(name)) {
+                return Err(Error::model(format!("the source has no table `{from}`: {}", suggestion(name, tables.iter().map(String::as_str)))));
+            }
+            primary_key = self.texts(&format!("SELECT name FROM pragma_table_info({}) WHERE pk ORDER BY pk", quoted(name)))?;
+        }
+        let mut origin = Origin::new(definition, identifier(name))?;
+        let declared: Vec<(String, Option<ColumnType>)> = {
+            let connection = self.connection.lock();
+            let statement = connection.prepare(&format!("SELECT * {}", origin.everything())).map_err(failed)?;
+            statement.columns().map(|column| (column.name().to_owned(), column.decl_type().and_then(declared_type))).collect()
+        };
+        let mut columns: Vec<Column> = declared.iter().map(|(name, _)| Column::new(name, ColumnType::Text)).collect();
+        let policy = definition.incremental.as_ref();
+        origin.range_column = policy.and_then(|policy| find_column(&columns, &policy.column).ok());
+        let stamp = definition.watermark.as_ref().or(policy.and_then(|policy| policy.detect_changes.as_ref()));
+        let ordered = [origin.range_column, stamp.and_then(|stamp| find_column(&columns, stamp).ok())];
+        for (at, (given, (_, declared))) in overrides(definition, &columns)?.into_iter().zip(declared).enumerate() {
+            // Dates are often declared as text, and the model's policy shows which are meant.
+            let holds_moments = ordered.contains(&Some(at)) && declared.as_ref().is_none_or(|kind| *kind == ColumnType::Text);
+            let column = &mut columns[at];
+            match given.or(declared.filter(|_| !holds_moments)) {
+                Some(kind) => column.kind = kind,
+                None => {
+                    let stored = known.learned(&column.name);
+                    column.learned = true;
+                    column.kind = match stored {
+                        Some(stored) if !known.relearn => stored.clone(),
+                        _ => self.learn(&column.name, &origin, holds_moments, stored)?,
+                    };
+                }
+            }
+        }
+        let names = columns.iter().map(|column| identifier(&column.name)).collect();
+        Ok(Box::new(Table { transaction: self.clone(), origin, columns, names, primary_key }))
+    }
+}
+
+/// `None` where only the values can tell.
+fn declared_type(declared: &str) -> Option<ColumnType> {
+    let name = declared.to_lowercase();
+    let words = [
+        ("bool", ColumnType::Boolean),
+        ("timestamptz", ColumnType::TimestampTz),
+        ("with time zone", ColumnType::TimestampTz),
+        ("timestamp", ColumnType::Timestamp),
+        ("datetime", ColumnType::Timestamp),
+        ("date", ColumnType::Date),
+        ("int", ColumnType::BigInt),
+        ("char", ColumnType::Text),
+        ("text", ColumnType::Text),
+        ("clob", ColumnType::Text),
+        ("blob", ColumnType::Binary),
+        ("real", ColumnType::Double),
+        ("floa", ColumnType::Double),
+        ("doub", ColumnType::Double),
+    ];
+    words.into_iter().find(|(word, _)| name.contains(word)).map(|(_, kind)| kind).or_else(|| ColumnType::try_from(name).ok())
+}
+
+impl Transaction {
+    /// The type that holds all of a column's values.
+    fn learn(&self, name: &str, origin: &Origin, holds_moments: bool, stored: Option<&ColumnType>) -> Result<ColumnType> {
+        let mut kind = stored.cloned();
+        self.each_row(&format!("SELECT {} {}", identifier(name), origin.everything()), |row| {
+            let own = match row.get_ref(0).map_err(failed)? {
+                ValueRef::Null => return Ok(()),
+                ValueRef::Integer(_) => ColumnType::BigInt,
+                ValueRef::Real(_) => ColumnType::Double,
+                ValueRef::Blob(_) => ColumnType::Binary,
+                value @ ValueRef::Text(text) if holds_moments => {
+                    let text = String::from_utf8_lossy(text);
+                    match text_values::moment(text.trim(), tidemill_model::DateOrder::Dmy) {
+                        Some(moment) if moment.has_offset => ColumnType::TimestampTz,
+                        Some(moment) if moment.has_time => ColumnType::Timestamp,
+                        _ => match moment(value, &ColumnType::Date, &self.spelling) {
+                            Ok(None) => return Ok(()),
+                            Ok(Some(_)) => ColumnType::Date,
+                            Err(misfit) => return Err(misfit.error(&Column::new(name, ColumnType::Date), shown(value))),
+                        },
+                    }
+                }
+                ValueRef::Text(_) => ColumnType::Text,
+            };
+            kind = Some(kind.as_ref().map_or(own.clone(), |kind| kind.widen(&own)));
+            Ok(())
+        })?;
+        Ok(kind.unwrap_or(if holds_moments { ColumnType::Timestamp } else { ColumnType::Text }))
+    }
+}
+
+fn shown(value: ValueRef<'_>) -> String {
+    match value {
+        ValueRef::Null => "NULL".to_owned(),
+        ValueRef::Integer(value) => value.to_string(),
+        ValueRef::Real(value) => value.to_string(),
+        ValueRef::Text(text) | ValueRef::Blob(text) => format!("`{}`", String::from_utf8_lossy(&text[..text.len().min(80)])),
+    }
+}
+
+/// Text, Unix seconds or a Julian day, as SQLite's own `auto` modifier tells them apart.
+fn moment(value: ValueRef<'_>, kind: &ColumnType, spelling: &Spelling) -> Result<Option<i64>, Misfit> {
+    const JULIAN_1970: f64 = 2_440_587.5;
+    let micros = match value {
+        ValueRef::Null => return Ok(None),
+        ValueRef::Text(text) => {
+            let text = std::str::from_utf8(text).map_err(|_| WRONG_TYPE)?.trim();
+            return (!text_values::is_missing(text)).then(|| spelling.moment_as(text, kind)).transpose();
+        }
+        ValueRef::Real(day) if (1e6..5_373_484.5).contains(&day) => ((day - JULIAN_1970) * 86_400_000.0).round() as i64 * 1000,
+        // Eight digits may as well be yyyymmdd.
+        ValueRef::Integer(seconds @ 100_000_000..=253_402_300_799) => seconds * MICROS_PER_SECOND,
+        ValueRef::Real(seconds) if (1e8..253_402_300_799.0).contains(&seconds) => (seconds * 1e6).round() as i64,
+        _ => return Err(Misfit::Other("is not a date, Unix seconds or a Julian day")),
+    };
+    Ok(Some(if *kind == ColumnType::Date { micros.div_euclid(MICROS_PER_DAY) } else { spelling.instant_as(micros, kind) }))
+}
+
+fn push(value: ValueRef<'_>, column: &mut ColumnBuilder, is_learned: bool, spelling: &Spelling) -> Pushed {
+    let pushed = match (value, &column.kind) {
+        (ValueRef::Null, _) => {
+            column.push_null();
+            Ok(())
+        }
+        // A time of day in a column that was learned as dates widens it.
+        (ValueRef::Text(text), ColumnType::Date) if is_learned && text.contains(&b':') => Err(WRONG_TYPE),
+        (ValueRef::Integer(_) | ValueRef::Real(_), kind) if kind.is_moment() => column.push_int(moment(value, kind, spelling)?.unwrap_or(0)),
+        (ValueRef::Integer(value), ColumnType::BigInt) => column.push_int(value),
+        (ValueRef::Real(value), ColumnType::Double) => column.push_float(value),
+        // SQLite itself keeps 15 digits of a decimal; the rest is noise from binary arithmetic.
+        (ValueRef::Real(value), ColumnType::Decimal { .. }) => {
+            spelling.push(&value.to_string(), column).or_else(|_| spelling.push(&format!("{value:.14e}"), column))
+        }
+        (ValueRef::Integer(_) | ValueRef::Real(_), _) => spelling.push(&shown(value), column),
+        (ValueRef::Text(text), _) => spelling.push(std::str::from_utf8(text).map_err(|_| Misfit::Other("is not UTF-8"))?, column),
+        (ValueRef::Blob(bytes), _) => column.push_bytes(bytes),
+    };
+    pushed.map_err(|misfit| if is_learned { Misfit::TooManyDigits } else { misfit })
+}
+
+struct Table {
+    transaction: Transaction,
+    origin: Origin,
+    columns: Vec<Column>,
+    names: Vec<String>,
+    primary_key: Vec<String>,
+}
+
+impl Table {
+    /// Whether SQLite can test `predicate` as tidemill would.
+    fn takes(&self, predicate: &Predicate) -> bool {
+        match predicate {
+            Predicate::And(parts) | Predicate::Or(parts) => parts.iter().all(|part| self.takes(part)),
+            Predicate::Not(inner) => self.takes(inner),
+            Predicate::IsNull(column) | Predicate::Compare(column, ..) => {
+                self.columns[*column].kind.is_integer() || self.columns[*column].kind.is_moment()
+            }
+            Predicate::In(..) => false,
+        }
+    }
+
+    fn select(&self, columns: &[usize], read: &Read) -> String {
+        let list: Vec<&str> = columns.iter().map(|column| self.names[*column].as_str()).collect();
+        let list = if list.is_empty() { "1".to_owned() } else { list.join(", ") };
+        let limit = read.limit.filter(|_| self.takes(&read.filter)).map_or(String::new(), |limit| format!(" LIMIT {limit}"));
+        format!("SELECT {list} {}{limit}", self.origin.rows(self, &self.names, &read.filter.keeping(|part| self.takes(part)), None))
+    }
+
+    fn comparable(&self, column: usize, written: &str) -> String {
+        match &self.columns[column] {
+            Column { name, kind, .. } if kind.is_moment() => format!("tidemill_{kind}({written}, {})", quoted(name)),
+            _ => written.to_owned(),
+        }
+    }
+
+    fn literal(&self, column: usize, value: &ArrayRef) -> String {
+        let text = value_texts(value).into_iter().flatten().collect::<String>();
+        if self.columns[column].kind.is_moment() { quoted(&text) } else { text }
+    }
+}
+
+impl Dialect for Table {
+    fn is_null(&self, column: usize, written: &str) -> String {
+        format!("{} IS NULL", self.comparable(column, written))
+    }
+
+    fn compare(&self, column: usize, written: &str, how: Comparison, value: &ArrayRef) -> String {
+        format!("{} {} {}", self.comparable(column, written), how.symbol(), self.comparable(column, &self.literal(column, value)))
+    }
+
+    fn is_in(&self, _columns: &[usize], _written: &[String], _values: &[ArrayRef]) -> String {
+        "true".to_owned()
+    }
+}
+
+impl Reader for Table {
+    fn columns(&self) -> &[Column] {
+        &self.columns
+    }
+
+    fn primary_key(&self) -> &[String] {
+        &self.primary_key
+    }
+
+    fn explain(&self, read: &Read) -> String {
+        self.select(&read.columns, read)
+    }
+
+    fn read(&self, read: &Read, _cancel: &Cancel, sink: Sink<'_>) -> Result<Vec<u64>> {
+        scan_and_filter(read, &read.filter.keeping(|part| !self.takes(part)), sink, |columns, sink| {
+            let described: Vec<&Column> = columns.iter().map(|column| &self.columns[*column]).collect();
+            let mut batch = BatchBuilder::new(described.iter().map(|column| &column.kind));
+            self.transaction.each_row(&self.select(columns, read), |row| {
+                let mut bytes = 0;
+                for (at, (builder, column)) in batch.columns.iter_mut().zip(&described).enumerate() {
+                    let value = row.get_ref(at).map_err(failed)?;
+                    bytes += if let ValueRef::Text(long) | ValueRef::Blob(long) = value { long.len() } else { 8 };
+                    push(value, builder, column.learned, &self.transaction.spelling).map_err(|misfit| misfit.error(column, shown(value)))?;
+                }
+                if batch.end_row(bytes) { batch.flush(sink) } else { Ok(()) }
+            })?;
+            batch.flush(sink)
+        })
+    }
+
+    fn poll(&self, sql: &str, column: usize, bounds: [i64; 2]) -> Result<String> {
+        // A bare date sorts at or before every way of writing that day's times.
+        let bound = |bound| self.literal(column, &value_of(&self.columns[column].kind, bound)).replace(" 00:00:00'", "'");
+        let mut answer = String::new();
+        self.transaction.each_row(&RangeQuery::bind(sql, &bound(bounds[0]), &bound(bounds[1])).map_err(Error::model)?, |row| {
+            answer.extend((0..).map_while(|at| row.get_ref(at).ok()).map(|value| format!("{value:?}")));
+            Ok(())
+        })?;
+        Ok(answer)
+    }
+}

@@ -1,0 +1,54 @@
+//! Removes what no version needs.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+
+use chrono::{DateTime, TimeDelta, Utc};
+use tidemill_model::Result;
+
+use crate::manifest;
+use crate::store::{DATA, Summary, VERSIONS, version_key};
+use crate::{Writer, envelope};
+
+const RECENT_VERSIONS: usize = 3;
+const DAILY_VERSIONS_FOR: TimeDelta = TimeDelta::days(7);
+
+impl Writer {
+    /// Keeps the last three versions, the last of each day for a week, those that a reader in any process
+    /// holds, and the segments of interrupted loads.
+    pub fn clean_up(&self, now: DateTime<Utc>) -> Result<()> {
+        let store = &self.store;
+        let versions = store.versions()?;
+        let unpublished = self.unpublished(versions.last().copied().unwrap_or(0))?;
+        if unpublished.is_empty() {
+            self.save_unpublished(&unpublished)?;
+        }
+        let mut needed = Some(manifest::files_of(&unpublished.interrupted));
+        let mut days = BTreeSet::new();
+        for (age, number) in versions.into_iter().rev().enumerate() {
+            let key = version_key(number);
+            let summary = store.get(&key)?.and_then(|bytes| envelope::open::<Summary>(&bytes, 0, &key).ok());
+            let is_daily = summary.as_ref().is_some_and(|summary| {
+                now - summary.created_at < DAILY_VERSIONS_FOR && days.insert(summary.created_at.date_naive())
+            });
+            if age >= RECENT_VERSIONS && !is_daily {
+                let manifest = File::open(store.folder().join(&key)).map_err(store.failed(&key))?;
+                if manifest.try_lock().is_ok() {
+                    store.delete(&key)?;
+                    continue;
+                }
+            }
+            // While a kept manifest cannot be read, any file may be one of its own.
+            needed = needed.zip(summary).map(|(mut needed, summary)| {
+                needed.extend(summary.files);
+                needed
+            });
+        }
+        for name in store.list(VERSIONS)?.iter().filter(|name| name.starts_with("staged")) {
+            store.delete(&format!("{VERSIONS}/{name}"))?;
+        }
+        let Some(needed) = needed else { return Ok(()) };
+        let mut unused = store.list(DATA)?.into_iter().filter(|name| name.contains(".seg") && !needed.contains(name));
+        unused.try_for_each(|name| store.delete(&format!("{DATA}/{name}")))
+    }
+}
