@@ -22,6 +22,17 @@ impl Cancel {
         Self { flag: Arc::default(), parent: Some(Arc::new(self.clone())) }
     }
 
+    /// A value that cancels the work when it is dropped.
+    pub fn on_drop(&self) -> impl Drop + Send + Sync + use<> {
+        struct Guard(Cancel);
+        impl Drop for Guard {
+            fn drop(&mut self) {
+                self.0.cancel();
+            }
+        }
+        Guard(self.clone())
+    }
+
     /// Sleeps, unless the work is cancelled first.
     pub fn sleep(&self, time: Duration) -> Result<()> {
         const STEP: Duration = Duration::from_millis(20);

@@ -63,6 +63,12 @@ impl Error {
     }
 
     #[doc(hidden)]
+    pub fn panic(payload: &(dyn std::any::Any + Send)) -> Self {
+        let message = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
+        Self::bug(message.unwrap_or("a panic"))
+    }
+
+    #[doc(hidden)]
     pub fn io(place: impl Display, cause: impl Display) -> Self {
         Self::new(ErrorKind::Io, format!("{place}: {cause}"))
     }

@@ -9,10 +9,7 @@ pub(crate) fn cores() -> usize {
 
 /// Runs `work`, and turns a panic into an error.
 pub(crate) fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(Error::bug(message.unwrap_or("a panic")))
-    })
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Error::panic(&*panic)))
 }
 
 /// Maps `items` in order on up to `threads` threads. The first failure cancels the rest.

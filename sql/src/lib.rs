@@ -1,0 +1,18 @@
+//! SQL on one version of a model: DataFusion with PostgreSQL's answers, the encoded operator, and live rows.
+
+mod encoded;
+mod error;
+mod flatten;
+mod live;
+mod measures;
+mod operator;
+mod parse;
+mod rewrite;
+mod row_filter;
+mod semantics;
+mod session;
+mod system;
+mod table;
+
+pub use row_filter::compile_filter;
+pub use session::{Batches, QueryOptions, Resources, Session};

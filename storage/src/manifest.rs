@@ -58,9 +58,11 @@ pub struct Table {
     pub window: Option<Window>,
     pub partitions: Vec<Partition>,
     pub watermark: Option<Watermark>,
-    /// What the connector remembers of the table, such as what each file held.
-    pub source_notes: serde_json::Value,
+    pub source_notes: Notes,
 }
+
+/// What a connector remembers of a table, such as what each file held.
+pub type Notes = serde_json::Value;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Partition {

@@ -136,7 +136,7 @@ impl Transaction {
     fn with<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
         let mut connection = self.take()?;
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(&mut connection)))
-            .unwrap_or_else(|_| Err(Error::bug("the PostgreSQL connector panicked")));
+            .unwrap_or_else(|panic| Err(Error::panic(&*panic)));
         let mut pool = self.pool.lock();
         match &outcome {
             Ok(_) => pool.free.push(connection),

@@ -11,6 +11,7 @@ use arrow::error::ArrowError;
 use fsst::{Compressor, Decompressor, Symbol};
 use hashbrown::HashTable;
 use tidemill_model::Result;
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::{BLOCK_ROWS, Encoding, Ints, Picks, Sections, ints, malformed, typed};
 
@@ -125,14 +126,18 @@ pub struct Dictionary {
     pub codes: Ints,
     /// The distinct values, in order.
     pub values: ArrayRef,
+    /// Equal for dictionaries of the same values.
+    pub identity: (u128, u128),
 }
 
 impl Dictionary {
     pub(super) fn open(sections: &mut Sections, rows: usize, data_type: &DataType) -> Result<Self> {
         let codes = Ints::open(sections, rows)?;
         let lengths = typed::<u32>(sections.next()?)?;
-        let values = views(lengths.iter().map(|length| i64::from(*length)), sections.next()?, None, data_type)?;
-        Ok(Self { codes, values })
+        let bytes = sections.next()?;
+        let identity = (xxh3_128(lengths.inner()), xxh3_128(&bytes));
+        let values = views(lengths.iter().map(|length| i64::from(*length)), bytes, None, data_type)?;
+        Ok(Self { codes, values, identity })
     }
 
     pub(super) fn decode(&self, picks: &Picks, nulls: Option<NullBuffer>) -> Result<ArrayRef> {

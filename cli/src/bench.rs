@@ -1,0 +1,68 @@
+//! `bench`: times named queries from their SQL text to their last row.
+
+use std::path::Path;
+use std::time::Instant;
+
+use arrow::array::RecordBatch;
+use futures::TryStreamExt;
+use futures::future::try_join_all;
+use tidemill::{Model, QueryOptions};
+
+use crate::output::Format;
+use crate::reports::{counts, figures, texts};
+use crate::{Result, statements};
+
+struct Query {
+    name: String,
+    sql: String,
+    rows: usize,
+    milliseconds: Vec<f64>,
+}
+
+/// A query's name is the last comment line before it.
+fn read_queries(file: &Path) -> Result<Vec<Query>> {
+    let text = std::fs::read_to_string(file).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
+    // Without semicolons, the names alone divide the queries.
+    let text = if statements::split(&text).0.is_empty() { text.replace("\n--", "\n;--") } else { text };
+    let query = |sql: String| {
+        let heading = sql.lines().map(str::trim).take_while(|line| line.is_empty() || line.starts_with("--")).filter_map(|line| line.strip_prefix("--")).last();
+        let name = heading.ok_or_else(|| format!("{}: no `-- name` line comes before `{:.60}`", file.display(), sql.trim()))?;
+        Ok(Query { name: name.trim().to_owned(), sql, rows: 0, milliseconds: Vec::new() })
+    };
+    let queries = statements::all(&text).into_iter().map(query).collect::<Result<Vec<_>>>()?;
+    if queries.is_empty() { Err(format!("{} holds no query", file.display()).into()) } else { Ok(queries) }
+}
+
+async fn time(model: &Model, query: &Query, options: QueryOptions) -> Result<(usize, f64)> {
+    let started = Instant::now();
+    let rows = async { model.query_with(&query.sql, options).await?.try_fold(0, |rows, batch| async move { Ok(rows + batch.num_rows()) }).await };
+    let rows = rows.await.map_err(|error| error.within(format_args!("query `{}`", query.name)))?;
+    Ok((rows, started.elapsed().as_secs_f64() * 1000.0))
+}
+
+pub async fn run(model: &Model, file: &Path, options: QueryOptions, clients: usize, runs: usize, format: Format) -> Result {
+    let mut queries = read_queries(file)?;
+    for query in &mut queries {
+        query.rows = time(model, query, options).await?.0;
+    }
+    let (listed, started) = (&queries, Instant::now());
+    // Each client starts at another query, as a dashboard's tiles do.
+    let client = |client: usize| async move {
+        let mut times = Vec::new();
+        for at in (client..client + listed.len()).flat_map(|at| std::iter::repeat_n(at % listed.len(), runs)) {
+            times.push((at, time(model, &listed[at], options).await?.1));
+        }
+        Result::Ok(times)
+    };
+    let times = try_join_all((0..clients).map(client)).await?.concat();
+    eprintln!("{:.1} queries a second with {clients} client(s)", times.len() as f64 / started.elapsed().as_secs_f64());
+    times.into_iter().for_each(|(at, milliseconds)| queries[at].milliseconds.push(milliseconds));
+    queries.iter_mut().for_each(|query| query.milliseconds.sort_by(f64::total_cmp));
+    let rank = |query: &Query, share: f64| query.milliseconds[((query.milliseconds.len() as f64 * share).ceil() as usize).saturating_sub(1)];
+    format.print_batch(&RecordBatch::try_from_iter([
+        ("name", texts(&queries, |query| Some(query.name.clone()))),
+        ("median_ms", figures(&queries, |query| rank(query, 0.5))),
+        ("p95_ms", figures(&queries, |query| rank(query, 0.95))),
+        ("row_count", counts(&queries, |query| query.rows as u64)),
+    ])?)
+}

@@ -1,0 +1,95 @@
+//! The same interface for programs that are not asynchronous. Each method blocks until its namesake is done.
+
+use std::path::Path;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use futures::StreamExt;
+
+use crate::{QueryOptions, RefreshOptions, RefreshReport, Result, Rollback, Step, StoreOptions, Verification};
+
+/// Inside a Tokio task, a spent budget would leave the future waiting for a yield that never comes.
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    futures::executor::block_on(tokio::task::coop::unconstrained(future))
+}
+
+/// See [`crate::Store`].
+#[derive(Debug, Clone)]
+pub struct Store(crate::Store);
+
+impl Store {
+    /// See [`crate::Store::open`].
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        crate::Store::open(folder).map(Self)
+    }
+
+    /// See [`crate::Store::open_with`].
+    pub fn open_with(folder: impl AsRef<Path>, options: StoreOptions) -> Result<Self> {
+        crate::Store::open_with(folder, options).map(Self)
+    }
+
+    /// See [`crate::Store::model`].
+    pub fn model(&self, file: impl AsRef<Path>) -> Result<Model> {
+        self.0.model(file).map(Model)
+    }
+}
+
+/// See [`crate::Model`].
+#[derive(Debug, Clone)]
+pub struct Model(crate::Model);
+
+impl Model {
+    /// The model's `name`.
+    pub fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    /// See [`crate::Model::refresh`].
+    pub fn refresh(&self, options: &RefreshOptions) -> Result<RefreshReport> {
+        block_on(self.0.refresh(options))
+    }
+
+    /// See [`crate::Model::dry_run`].
+    pub fn dry_run(&self, options: &RefreshOptions) -> Result<Vec<Step>> {
+        block_on(self.0.dry_run(options))
+    }
+
+    /// See [`crate::Model::verify`].
+    pub fn verify(&self, repair: bool, options: &RefreshOptions) -> Result<Verification> {
+        block_on(self.0.verify(repair, options))
+    }
+
+    /// See [`crate::Model::rollback`].
+    pub fn rollback(&self, to: Option<u64>, options: &RefreshOptions) -> Result<Rollback> {
+        block_on(self.0.rollback(to, options))
+    }
+
+    /// See [`crate::Model::query`].
+    pub fn query(&self, sql: &str) -> Result<Rows> {
+        self.query_with(sql, QueryOptions::default())
+    }
+
+    /// See [`crate::Model::query_with`].
+    pub fn query_with(&self, sql: &str, options: QueryOptions) -> Result<Rows> {
+        block_on(self.0.query_with(sql, options)).map(Rows)
+    }
+}
+
+/// A query's result, as an iterator of Arrow batches. Dropping it stops the query.
+#[derive(Debug)]
+pub struct Rows(crate::Rows);
+
+impl Rows {
+    /// The result's columns, which are known even if it has no rows.
+    pub fn schema(&self) -> SchemaRef {
+        self.0.schema()
+    }
+}
+
+impl Iterator for Rows {
+    type Item = Result<RecordBatch>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        block_on(self.0.next())
+    }
+}

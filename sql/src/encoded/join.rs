@@ -1,0 +1,320 @@
+//! A joined table as a lookup from its key to a code, where the code stands for the columns that are used of it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, Ordering::Relaxed};
+
+use datafusion::arrow::array::{Array, ArrayRef, new_null_array};
+use datafusion::arrow::compute::concat;
+use datafusion::common::{Result, exec_err};
+use datafusion::logical_expr::{Expr, ExprSchemable};
+use tidemill_storage::SegmentReader;
+use tidemill_storage::row_id::{RowId, RowIdMap, row_ids};
+use tidemill_storage::values::{is_exact, to_ints};
+
+use super::compile::{Compiler, Environment};
+use super::cursor::{ALWAYS, Cursor};
+use super::domain::Domain;
+use super::gather::{Gather, Projection};
+use super::kernels::{self, Lanes};
+use super::keys::Keys;
+use super::number::Number;
+use super::program::{Coder, IntMap, Sink, Table, with_entries};
+use super::test::Test;
+use super::tree::Link;
+use crate::error::external;
+use crate::flatten::LinkKind;
+use crate::table::row_count;
+
+/// With more combinations of its columns, each row of a joined table gets a code of its own.
+const COMBINATIONS_MAX: u64 = u16::MAX as u64;
+/// An array is used for keys that fill at least one of this many entries, or that are this few anyway.
+const ENTRIES_PER_KEY_MAX: u64 = 32;
+const SMALL_ENTRIES: u64 = 1 << 18;
+const ENTRIES_MAX: u64 = 1 << 30;
+const HASHED_BYTES_PER_KEY: usize = 64;
+
+enum Index {
+    /// Entry 1 is for the key `min`.
+    Dense { min: i64, table: Table },
+    Sparse(IntMap<u32>),
+    Hashed(RowIdMap<u32>),
+}
+
+pub(super) struct Lookup {
+    index: Index,
+    /// The exported columns' values for each code. Code 0 has NULLs.
+    values: Vec<ArrayRef>,
+    tally: Tally,
+    /// The share of the table's rows that passed.
+    share: f64,
+}
+
+#[derive(Clone, Copy)]
+struct Tally {
+    rows: usize,
+    has_null: bool,
+    min: i64,
+    max: i64,
+}
+
+/// A table that several threads fill at once. Two keys are never the same, or else have the same code.
+enum SharedTable {
+    Bytes(Vec<AtomicU8>),
+    Shorts(Vec<AtomicU16>),
+    Words(Vec<AtomicU32>),
+}
+
+impl SharedTable {
+    fn new(entries: usize, codes: u64, environment: &Environment) -> Result<Self> {
+        fn zeros<T: Default>(entries: usize, environment: &Environment) -> Result<Vec<T>> {
+            environment.memory.try_grow(entries * size_of::<T>())?;
+            Ok(std::iter::repeat_with(T::default).take(entries).collect())
+        }
+        Ok(match codes {
+            ..=0x100 => Self::Bytes(zeros(entries, environment)?),
+            0x101..=0x1_0000 => Self::Shorts(zeros(entries, environment)?),
+            _ => Self::Words(zeros(entries, environment)?),
+        })
+    }
+
+    fn store(&self, entries: &[u32], codes: &[u32]) {
+        let pairs = entries.iter().zip(codes).map(|(entry, code)| (*entry as usize, *code)).filter(|(entry, _)| *entry > 0);
+        match self {
+            Self::Bytes(table) => pairs.for_each(|(entry, code)| table[entry].store(code as u8, Relaxed)),
+            Self::Shorts(table) => pairs.for_each(|(entry, code)| table[entry].store(code as u16, Relaxed)),
+            Self::Words(table) => pairs.for_each(|(entry, code)| table[entry].store(code, Relaxed)),
+        }
+    }
+
+    fn finish(self) -> Table {
+        match self {
+            Self::Bytes(table) => Table::Bytes(table.into_iter().map(AtomicU8::into_inner).collect()),
+            Self::Shorts(table) => Table::Shorts(table.into_iter().map(AtomicU16::into_inner).collect()),
+            Self::Words(table) => Table::Words(table.into_iter().map(AtomicU32::into_inner).collect()),
+        }
+    }
+}
+
+enum BuildKey {
+    Dense { coder: usize, min: i64, table: SharedTable },
+    Sparse(Number),
+    Hashed(Projection),
+}
+
+/// What the threads of one build share.
+struct Build {
+    key: BuildKey,
+    /// The exported columns, if their combinations are few.
+    keys: Option<Keys>,
+    next_code: AtomicU32,
+}
+
+struct Builder {
+    build: Arc<Build>,
+    codes: Box<Lanes<u32>>,
+    tally: Tally,
+    sparse: Vec<(i64, u32)>,
+    hashed: Vec<(RowId, u32)>,
+    /// Where each row has its own code: the exported columns, and runs of codes with their place in `batches`.
+    gather: Option<Gather<Arc<Projection>>>,
+    batches: Vec<Vec<ArrayRef>>,
+    runs: Vec<Run>,
+}
+
+struct Run {
+    first_code: u32,
+    batch: usize,
+    rows: std::ops::Range<usize>,
+}
+
+impl Builder {
+    fn make_codes(&mut self, cursor: &mut Cursor<'_>) -> Result<()> {
+        let codes = &mut self.codes[..cursor.len];
+        if let Some(keys) = &self.build.keys {
+            codes.fill(keys.shared_code(cursor)?.0 as u32 + 1);
+            keys.add_varied(cursor, 1, codes)?;
+        }
+        if let Some(gather) = &mut self.gather {
+            let first_code = self.build.next_code.fetch_add(cursor.len as u32, Relaxed);
+            codes.iter_mut().zip(first_code..).for_each(|(code, own)| *code = own);
+            self.runs.push(Run { first_code, batch: self.batches.len(), rows: gather.len()..gather.len() + cursor.len });
+            gather.push(cursor)?;
+        }
+        Ok(())
+    }
+}
+
+impl Sink for Builder {
+    fn block(&mut self, cursor: &mut Cursor<'_>) -> Result<()> {
+        cursor.thin(ALWAYS);
+        self.make_codes(cursor)?;
+        let (codes, tally) = (&self.codes[..cursor.len], &mut self.tally);
+        tally.rows += cursor.len;
+        match &self.build.key {
+            BuildKey::Dense { coder, min, table } => {
+                let same = cursor.code(*coder)?.map(|entry| [entry]);
+                let entries = same.as_ref().map_or(cursor.codes(*coder), |entry| &entry[..]);
+                table.store(entries, codes);
+                let (least, greatest) = kernels::code_range(entries);
+                tally.has_null |= least == 0;
+                (tally.min, tally.max) = (tally.min.min(min + i64::from(least.saturating_sub(1))), tally.max.max(min + i64::from(greatest.saturating_sub(1))));
+            }
+            BuildKey::Sparse(key) => {
+                let (vector, before) = (key.evaluate(cursor)?, self.sparse.len());
+                let is_valid = |row: &usize| vector.valid.as_ref().is_none_or(|valid| valid[*row] != 0);
+                self.sparse.extend((0..codes.len()).filter(is_valid).map(|row| (vector.values[row], codes[row])));
+                tally.has_null |= self.sparse.len() - before < codes.len();
+                self.sparse[before..].iter().for_each(|(key, _)| (tally.min, tally.max) = (tally.min.min(*key), tally.max.max(*key)));
+                cursor.recycle_values(vector.values);
+                cursor.recycle_mask(vector.valid);
+            }
+            BuildKey::Hashed(key) => {
+                let (arrays, before) = (key.evaluate(cursor)?, self.hashed.len());
+                let pairs = row_ids(&arrays).map_err(external)?.into_iter().zip(codes.iter().copied()).enumerate();
+                self.hashed.extend(pairs.filter(|(row, _)| arrays.iter().all(|array| array.is_valid(*row))).map(|(_, pair)| pair));
+                tally.has_null |= self.hashed.len() - before < codes.len();
+            }
+        }
+        if !matches!(self.build.key, BuildKey::Dense { .. }) {
+            cursor.program.environment.memory.try_grow(codes.len() * HASHED_BYTES_PER_KEY)?;
+        }
+        Ok(())
+    }
+
+    fn end_morsel(&mut self, reader: &SegmentReader) -> Result<()> {
+        if let Some(gather) = self.gather.as_mut().filter(|gather| gather.len() > 0) {
+            self.batches.push(gather.finish(reader)?);
+        }
+        Ok(())
+    }
+}
+
+impl Compiler<'_> {
+    fn build_key(&mut self, link: &Link, codes: u64) -> Result<BuildKey> {
+        let is_int = |key: &Expr| key.get_type(self.schema()).is_ok_and(|of| is_exact(&of) && !matches!(of, datafusion::arrow::datatypes::DataType::Decimal128(19.., _)));
+        let key = match &link.build[..] {
+            [key] if is_int(key) => self.number(key)?,
+            keys => return self.projection(keys).map(BuildKey::Hashed),
+        };
+        let entries = key.max.abs_diff(key.min).saturating_add(1);
+        if entries > SMALL_ENTRIES.max(row_count(&self.segments) as u64 * ENTRIES_PER_KEY_MAX).min(ENTRIES_MAX) {
+            return Ok(BuildKey::Sparse(key.number));
+        }
+        let coder = self.add_coder(Coder::Offset { value: key.number, min: key.min, unit: 1, last: entries as u32 });
+        Ok(BuildKey::Dense { coder, min: key.min, table: SharedTable::new(entries as usize + 1, codes, &self.environment)? })
+    }
+}
+
+impl Lookup {
+    pub async fn build(link: &Link, environment: Arc<Environment>) -> Result<Self> {
+        let mut compiler = Compiler::start(&link.tree, Arc::clone(&environment)).await?;
+        let (exports, table_rows) = (link.exports.iter().cloned().map(Expr::Column).collect::<Vec<_>>(), compiler.table_rows);
+        if table_rows >= u32::MAX as usize && !exports.is_empty() {
+            return exec_err!("a joined table may have at most {} rows", u32::MAX);
+        }
+        // More combinations than rows would make a larger domain than the rows themselves.
+        let keys = Some(compiler.keys(&exports, COMBINATIONS_MAX.min(table_rows as u64 * 2 + 1))).filter(|keys| keys.uncoded.is_empty());
+        let projection = keys.is_none().then(|| compiler.projection(&exports).map(Arc::new)).transpose()?;
+        let key = compiler.build_key(link, keys.as_ref().map_or(table_rows as u64, |keys| keys.combinations) + 1)?;
+        let (build, program) = (Arc::new(Build { key, keys, next_code: AtomicU32::new(1) }), Arc::new(compiler.finish()));
+        let mut tally = Tally { rows: 0, has_null: false, min: i64::MAX, max: i64::MIN };
+        let builders = (0..program.threads()).map(|_| Builder {
+            build: Arc::clone(&build),
+            codes: Lanes::new(),
+            tally,
+            sparse: Vec::new(),
+            hashed: Vec::new(),
+            gather: projection.clone().map(Gather::new),
+            batches: Vec::new(),
+            runs: Vec::new(),
+        });
+        let builders = program.run(builders.collect()).await?;
+        for own in builders.iter().map(|builder| builder.tally) {
+            tally = Tally { rows: tally.rows + own.rows, has_null: tally.has_null || own.has_null, min: tally.min.min(own.min), max: tally.max.max(own.max) };
+        }
+
+        let mut parts = exports.iter().map(|column| Ok(vec![new_null_array(&column.get_type(&environment.schema)?, 1)])).collect::<Result<Vec<_>>>()?;
+        if let Some(keys) = &build.keys {
+            keys.decode(&(0..keys.combinations).collect::<Vec<_>>())?.into_iter().for_each(|(at, values)| parts[at].push(values));
+        }
+        let mut runs: Vec<_> = builders.iter().flat_map(|builder| builder.runs.iter().map(|run| (run, &builder.batches[run.batch]))).collect();
+        runs.sort_unstable_by_key(|(run, _)| run.first_code);
+        for (run, batch) in runs {
+            parts.iter_mut().zip(batch).for_each(|(parts, array)| parts.push(array.slice(run.rows.start, run.rows.len())));
+        }
+        let values = parts.iter().map(|parts| concat(&parts.iter().map(AsRef::as_ref).collect::<Vec<_>>())).collect::<Result<Vec<_>, _>>()?;
+        environment.memory.try_grow(values.iter().map(|array| array.len() * 32).sum())?;
+
+        let (sparse, hashed): (Vec<_>, Vec<_>) = builders.into_iter().map(|builder| (builder.sparse, builder.hashed)).unzip();
+        let index = match Arc::into_inner(build).map(|build| build.key) {
+            Some(BuildKey::Dense { min, table, .. }) => Index::Dense { min, table: table.finish() },
+            Some(BuildKey::Sparse(_)) => Index::Sparse(sparse.concat().into_iter().collect()),
+            _ => Index::Hashed(hashed.concat().into_iter().collect()),
+        };
+        Ok(Self { index, values, tally, share: tally.rows as f64 / table_rows.max(1) as f64 })
+    }
+
+    /// The least and greatest key, where keys are single integers.
+    pub fn key_bounds(&self) -> Option<(i64, i64)> {
+        (!matches!(self.index, Index::Hashed(_))).then_some((self.tally.min, self.tally.max))
+    }
+
+    /// The codes of keys that are at hand.
+    fn codes_of(&self, keys: &[ArrayRef]) -> Result<Vec<u32>> {
+        let ints = to_ints(&keys[0]).unwrap_or_default();
+        let mut codes: Vec<u32> = match &self.index {
+            Index::Hashed(codes) => row_ids(keys).map_err(external)?.iter().map(|id| codes.get(id).copied().unwrap_or(0)).collect(),
+            Index::Sparse(codes) => ints.iter().map(|key| codes.get(key).copied().unwrap_or(0)).collect(),
+            Index::Dense { min, table } => {
+                let entry = |key: &i64| u32::try_from(key.checked_sub(*min)?).ok()?.checked_add(1);
+                ints.iter().map(|key| entry(key).and_then(|entry| table.shared_entry(entry, entry)).unwrap_or(0)).collect()
+            }
+        };
+        codes.iter_mut().enumerate().filter(|(row, _)| keys[0].is_null(*row)).for_each(|(_, code)| *code = 0);
+        Ok(codes)
+    }
+}
+
+impl Compiler<'_> {
+    /// The coder that looks the probe up, and whether every row is sure to find a match.
+    fn probe(&mut self, probe: &[Expr], lookup: Lookup, codes: usize) -> Result<(Coder, bool)> {
+        let is_direct = matches!(lookup.index, Index::Dense { .. }) && !self.is_joined(&probe[0]);
+        if let Some((from, keys)) = (!is_direct).then(|| self.on_domain(probe)).flatten() {
+            let found = lookup.codes_of(&keys)?;
+            let always_matches = found.iter().skip(self.lacks_zero(from).into()).all(|code| *code > 0);
+            return Ok((Coder::Map { from, table: Table::new(found.into_iter(), codes) }, always_matches));
+        }
+        Ok(match lookup.index {
+            Index::Hashed(codes) => (Coder::Hashed { key: self.projection(probe)?, codes }, false),
+            Index::Sparse(codes) => (Coder::Sparse { key: self.number(&probe[0])?.number, codes }, false),
+            Index::Dense { min, table } => {
+                let (key, last) = (self.number(&probe[0])?, with_entries!(&table, |entries| entries.len() - 1));
+                let reached = Some(key.min.abs_diff(min) as usize..=key.max.abs_diff(min) as usize).filter(|_| min <= key.min && !key.is_nullable);
+                let always_matches = reached.is_some_and(|reached| with_entries!(&table, |entries| entries[1..].get(reached).is_some_and(|entries| !entries.contains(&0))));
+                let from = self.add_coder(Coder::Offset { value: key.number, min, unit: 1, last: last as u32 });
+                (Coder::Map { from, table }, always_matches)
+            }
+        })
+    }
+
+    pub fn add_join(&mut self, link: &Link, mut lookup: Lookup) -> Result<()> {
+        let (values, tally, share) = (std::mem::take(&mut lookup.values), lookup.tally, lookup.share);
+        let len = values.first().map_or(2, |values| values.len());
+        let (coder, always_matches) = self.probe(&link.probe, lookup, len)?;
+        let coder = self.add_coder(coder);
+        let columns = link.exports.iter().cloned().zip(values).collect();
+        self.domains.push(Domain { coder, columns, len, lacks_zero: link.kind == LinkKind::Inner || always_matches, unit: None });
+        match link.kind {
+            LinkKind::Left => self.decodes = false,
+            LinkKind::Inner | LinkKind::Semi if always_matches || tally.rows == 0 => self.add_step(Test::Constant(always_matches), 1.0),
+            LinkKind::Inner | LinkKind::Semi => self.add_step(Test::Coded { coder, wanted: true }, share),
+            LinkKind::Anti | LinkKind::NotIn => self.add_step(Test::Coded { coder, wanted: false }, 1.0 - share / 2.0),
+        }
+        match link.kind {
+            LinkKind::NotIn if tally.has_null => self.add_step(Test::Constant(false), 0.0),
+            LinkKind::NotIn if tally.rows > 0 => self.add_filter(&link.probe[0].clone().is_not_null())?,
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,259 @@
+//! Arranges a query's tables as a tree in which each row of a parent meets at most one row of each child.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::common::{Column, DFSchema, Result, TableReference};
+use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
+use tidemill_storage::encoding::Encoding;
+
+use super::listed;
+use crate::flatten::{Flat, Leaf, LinkKind, Origin};
+use crate::table::{Rows, bounds, chunk_infos, row_count};
+
+/// The largest few tables are tried as the root.
+const ROOTS_MAX: usize = 3;
+/// What a condition is assumed to let through.
+const GUESSED_SHARE: f64 = 0.3;
+
+#[derive(Debug)]
+pub(super) enum Source {
+    Stored(Arc<Rows>),
+    /// One of the operator's inputs.
+    Input(usize),
+}
+
+#[derive(Debug)]
+pub(crate) struct Tree {
+    pub(super) name: TableReference,
+    pub(super) source: Source,
+    /// The table's own columns.
+    pub(super) columns: DFSchema,
+    /// On the table and what its links export.
+    pub(super) filters: Vec<Expr>,
+    /// A link's probe may use what earlier ones export.
+    pub(super) links: Vec<Link>,
+}
+
+#[derive(Debug)]
+pub(super) struct Link {
+    pub kind: LinkKind,
+    pub probe: Vec<Expr>,
+    pub build: Vec<Expr>,
+    pub tree: Tree,
+    /// The columns of `tree` that are used above it.
+    pub exports: Vec<Column>,
+}
+
+#[derive(Clone)]
+struct Edge {
+    leaf: usize,
+    parent: usize,
+    kind: LinkKind,
+    keys: Vec<(Expr, Expr)>,
+}
+
+/// Whether the plan's rows differ in `columns`, as an aggregate's do in its group keys.
+fn has_unique(plan: &LogicalPlan, columns: &[usize]) -> bool {
+    match plan {
+        LogicalPlan::Aggregate(aggregate) => {
+            !matches!(aggregate.group_expr[..], [Expr::GroupingSet(_)]) && (0..aggregate.group_expr.len()).all(|key| columns.contains(&key))
+        }
+        LogicalPlan::Projection(projection) => {
+            let source = |at: &usize| projection.input.schema().maybe_index_of_column(projection.expr[*at].clone().unalias().try_as_col()?);
+            has_unique(&projection.input, &columns.iter().filter_map(source).collect::<Vec<_>>())
+        }
+        LogicalPlan::Filter(_) | LogicalPlan::Sort(_) | LogicalPlan::Limit(_) | LogicalPlan::SubqueryAlias(_) => has_unique(plan.inputs()[0], columns),
+        _ => false,
+    }
+}
+
+/// The column that `expr` is, perhaps as a wider integer or another kind of text.
+pub(super) fn underlying<'a>(expr: &'a Expr, schema: &DFSchema) -> Option<&'a Column> {
+    let Expr::Cast(cast) = expr else { return expr.try_as_col() };
+    let (from, to) = (cast.expr.get_type(schema).ok()?, cast.field.data_type());
+    let is_wider = from.is_signed_integer() && to.is_signed_integer() && from.primitive_width() <= to.primitive_width();
+    underlying(&cast.expr, schema).filter(|_| is_wider || (from.is_string() && to.is_string()))
+}
+
+fn is_unique(leaf: &Leaf, keys: &[(Expr, Expr)]) -> Result<bool> {
+    let columns: BTreeSet<usize> = keys.iter().filter_map(|(_, own)| leaf.schema.maybe_index_of_column(underlying(own, &leaf.schema)?)).collect();
+    let columns: Vec<usize> = columns.into_iter().collect();
+    match &leaf.origin {
+        Origin::Table(table, _) => Ok(!columns.is_empty() && table.rows.is_unique(&columns)?),
+        Origin::Plan(plan) => Ok(has_unique(plan, &columns)),
+    }
+}
+
+/// Keys are compared by their bits, which is not how floats, intervals and nested values compare.
+fn can_look_up(leaf: &Leaf, own: &Expr) -> bool {
+    use datafusion::arrow::datatypes::DataType::{Interval, Null};
+    own.get_type(&leaf.schema).is_ok_and(|of| !of.is_floating() && !of.is_nested() && !matches!(of, Interval(_) | Null))
+}
+
+struct Arrangement<'a> {
+    flat: &'a Flat,
+    root: usize,
+    edges: Vec<Edge>,
+    conditions: Vec<Expr>,
+}
+
+impl Arrangement<'_> {
+    fn edge_to(&self, leaf: usize) -> Option<&Edge> {
+        self.edges.iter().find(|edge| edge.leaf == leaf)
+    }
+
+    fn holds(&self, leaf: usize) -> bool {
+        leaf == self.root || self.edge_to(leaf).is_some()
+    }
+
+    /// The leaf, and those above it up to the root.
+    fn path(&self, leaf: usize) -> Vec<usize> {
+        std::iter::successors(Some(leaf), |leaf| Some(self.edge_to(*leaf)?.parent)).collect()
+    }
+
+    /// The deepest table at which all of `leaves` are known, and a dropped row is dropped from the result.
+    fn home(&self, leaves: &BTreeSet<usize>) -> usize {
+        let is_inner = |leaf: &usize| self.edge_to(*leaf).is_none_or(|edge| edge.kind == LinkKind::Inner);
+        let covers = |above: &usize| leaves.iter().all(|leaf| self.path(*leaf).contains(above)) && self.path(*above).iter().all(is_inner);
+        leaves.first().and_then(|first| self.path(*first).into_iter().find(covers)).unwrap_or(self.root)
+    }
+
+    /// The keys on which an inner-joined leaf can be looked up, which are taken from the conditions.
+    fn take_keys(&mut self, at: usize) -> Result<Option<Vec<(Expr, Expr)>>> {
+        let leaf = &self.flat.leaves[at];
+        let as_key = |condition: &Expr| {
+            let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) = condition else { return None };
+            let fits = |(outer, own): &(&Expr, &Expr)| {
+                let others = self.flat.leaves_of(outer);
+                self.flat.leaves_of(own) == BTreeSet::from([at]) && can_look_up(leaf, own) && !others.is_empty() && others.iter().all(|other| self.holds(*other))
+            };
+            [(&**left, &**right), (&**right, &**left)].into_iter().find(fits).map(|(outer, own)| (outer.clone(), own.clone()))
+        };
+        let all: Vec<(usize, (Expr, Expr))> = self.conditions.iter().enumerate().filter_map(|(at, condition)| Some((at, as_key(condition)?))).collect();
+        for choice in all.chunks(1).chain(Some(&all[..]).filter(|all| all.len() > 1)) {
+            let (used, keys): (Vec<usize>, Vec<_>) = choice.iter().cloned().unzip();
+            if is_unique(leaf, &keys)? {
+                used.into_iter().rev().for_each(|at| drop(self.conditions.remove(at)));
+                return Ok(Some(keys));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Attaches every other leaf, and says whether that could be done.
+    fn attach_all(&mut self) -> Result<bool> {
+        loop {
+            let before = self.edges.len();
+            for (at, leaf) in self.flat.leaves.iter().enumerate() {
+                let link = match &leaf.link {
+                    _ if self.holds(at) => None,
+                    None => self.take_keys(at)?.map(|keys| (LinkKind::Inner, keys)),
+                    Some((kind, keys)) => {
+                        let is_ready = keys.iter().all(|(outer, own)| can_look_up(leaf, own) && self.flat.leaves_of(outer).iter().all(|other| self.holds(*other)));
+                        (is_ready && (*kind != LinkKind::Left || is_unique(leaf, keys)?)).then(|| (*kind, keys.clone()))
+                    }
+                };
+                if let Some((kind, keys)) = link {
+                    let parent = self.home(&keys.iter().flat_map(|(outer, _)| self.flat.leaves_of(outer)).collect());
+                    self.edges.push(Edge { leaf: at, parent, kind, keys });
+                }
+            }
+            if self.edges.len() == before {
+                return Ok(before + 1 == self.flat.leaves.len());
+            }
+        }
+    }
+
+    fn tree(&self, at: usize, used_above: &[&Expr], inputs: &mut Vec<LogicalPlan>) -> Tree {
+        let leaf = &self.flat.leaves[at];
+        let source = match &leaf.origin {
+            Origin::Table(table, _) => Source::Stored(Arc::clone(&table.rows)),
+            Origin::Plan(plan) => {
+                inputs.push(plan.clone());
+                Source::Input(inputs.len() - 1)
+            }
+        };
+        let placed = self.conditions.iter().filter(|condition| self.home(&self.flat.leaves_of(condition)) == at);
+        let filters: Vec<Expr> = leaf.filters.iter().chain(placed).cloned().collect();
+        let edges = || self.edges.iter().filter(|edge| edge.parent == at);
+        let used: Vec<&Expr> = used_above.iter().copied().chain(&filters).chain(edges().flat_map(|edge| &edge.keys).map(|(outer, _)| outer)).collect();
+        let links = edges().map(|edge| {
+            let below: Vec<_> = (0..self.flat.leaves.len()).filter(|other| self.path(*other).contains(&edge.leaf)).map(|other| &self.flat.leaves[other].name).collect();
+            let exports = used.iter().flat_map(|expr| expr.column_refs()).filter(|column| column.relation.as_ref().is_some_and(|name| below.contains(&name)));
+            let exports: Vec<Column> = exports.cloned().collect::<BTreeSet<_>>().into_iter().collect();
+            let exported: Vec<Expr> = exports.iter().cloned().map(Expr::Column).collect();
+            let (probe, build) = edge.keys.iter().cloned().unzip();
+            Link { kind: edge.kind, probe, build, tree: self.tree(edge.leaf, &exported.iter().collect::<Vec<_>>(), inputs), exports }
+        });
+        let links = links.collect();
+        Tree { name: leaf.name.clone(), source, columns: leaf.schema.clone(), filters, links }
+    }
+}
+
+impl Tree {
+    /// The tree, and the plans that it takes as inputs. `None` if some join could multiply rows.
+    pub fn plan(flat: &Flat, outputs: &[&Expr]) -> Result<Option<(Self, Vec<LogicalPlan>)>> {
+        let mut roots = Vec::new();
+        for (at, leaf) in flat.leaves.iter().enumerate() {
+            match &leaf.origin {
+                Origin::Table(table, _) if table.live.is_some() => return Ok(None),
+                Origin::Table(table, _) if leaf.link.is_none() => roots.push((std::cmp::Reverse(row_count(&table.rows.segments)), at)),
+                _ => {}
+            }
+        }
+        roots.sort_unstable();
+        for (_, root) in roots.into_iter().take(ROOTS_MAX) {
+            let mut arrangement = Arrangement { flat, root, edges: Vec::new(), conditions: flat.conditions.clone() };
+            if arrangement.attach_all()? {
+                let mut inputs = Vec::new();
+                return Ok(Some((arrangement.tree(root, outputs, &mut inputs), inputs)));
+            }
+        }
+        Ok(None)
+    }
+
+    pub(super) fn table_rows(&self) -> usize {
+        if let Source::Stored(rows) = &self.source { row_count(&rows.segments) } else { 1000 }
+    }
+
+    fn share(&self) -> f64 {
+        let links = self.links.iter().filter(|link| link.kind != LinkKind::Left).map(|link| link.tree.share());
+        GUESSED_SHARE.powi(self.filters.len().min(4) as i32) * links.product::<f64>()
+    }
+
+    pub(super) fn estimated_rows(&self) -> usize {
+        (self.table_rows() as f64 * self.share()).ceil() as usize
+    }
+
+    /// About how many values a column of the tree has.
+    fn estimated_values(&self, column: &Column) -> Option<usize> {
+        let (Some(at), Source::Stored(rows)) = (self.columns.maybe_index_of_column(column), &self.source) else {
+            return self.links.iter().find_map(|link| link.tree.estimated_values(column));
+        };
+        let entries = chunk_infos(&rows.segments, at).map(|chunk| if let Encoding::Dictionary(entries) = chunk.encoding { entries as usize } else { usize::MAX });
+        let values = bounds(&rows.segments, at).map_or_else(|| entries.max().unwrap_or(1), |(min, max)| (max.abs_diff(min) as usize).saturating_add(1));
+        Some(values.min(self.table_rows()))
+    }
+
+    pub(super) fn estimated_groups(&self, groups: &[Expr]) -> usize {
+        // A function of a column, such as its month, usually has far fewer values.
+        let values = |group: &Expr| group.try_as_col().and_then(|column| self.estimated_values(column)).unwrap_or(30);
+        groups.iter().map(values).fold(1, usize::saturating_mul).min(self.estimated_rows()).max(1)
+    }
+}
+
+impl fmt::Display for Tree {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "table={}", self.name)?;
+        if !self.filters.is_empty() {
+            write!(f, ", filters=[{}]", listed(&self.filters))?;
+        }
+        let link = |link: &Link| {
+            let keys = link.probe.iter().zip(&link.build).map(|(probe, build)| format!("{probe} = {build}"));
+            format!("{:?}({} on {})", link.kind, link.tree, listed(keys))
+        };
+        if self.links.is_empty() { Ok(()) } else { write!(f, ", joins=[{}]", listed(self.links.iter().map(link))) }
+    }
+}

@@ -1,0 +1,200 @@
+//! What DataFusion needs of a logical and a physical node, written once for tidemill's operators.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::catalog::Session;
+use datafusion::common::stats::Precision;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{DFSchemaRef, Result, Statistics};
+use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
+use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion::logical_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalNode, UserDefinedLogicalNodeCore};
+use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties, StatisticsArgs};
+use datafusion::physical_planner::{DefaultPhysicalPlanner, ExtensionPlanner, PhysicalPlanner};
+use futures::stream::BoxStream;
+
+pub(crate) type BatchStream = BoxStream<'static, Result<RecordBatch>>;
+/// Gives each partition's stream for one run of an operator.
+pub(crate) type Run = Box<dyn Fn(Arc<TaskContext>) -> BatchStream + Send + Sync>;
+
+/// What a run is given.
+#[derive(Clone)]
+pub(crate) struct Setting {
+    pub state: Arc<SessionState>,
+    pub schema: SchemaRef,
+    pub inputs: Vec<Arc<dyn ExecutionPlan>>,
+}
+
+pub(crate) trait Operator: fmt::Debug + fmt::Display + Send + Sync {
+    fn name(&self) -> &'static str;
+    fn estimated_rows(&self) -> usize;
+
+    fn partitions(&self, _threads: usize) -> usize {
+        1
+    }
+
+    fn start(self: Arc<Self>, setting: Setting) -> Run;
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Node {
+    pub operator: Arc<dyn Operator>,
+    inputs: Vec<LogicalPlan>,
+    schema: DFSchemaRef,
+}
+
+impl Node {
+    pub fn plan(operator: impl Operator + 'static, inputs: Vec<LogicalPlan>, schema: DFSchemaRef) -> LogicalPlan {
+        LogicalPlan::Extension(Extension { node: Arc::new(Self { operator: Arc::new(operator), inputs, schema }) })
+    }
+
+    fn identity(&self) -> usize {
+        Arc::as_ptr(&self.operator).addr()
+    }
+}
+
+impl PartialEq for Node {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+}
+
+impl Eq for Node {}
+
+impl PartialOrd for Node {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        self.identity().partial_cmp(&other.identity())
+    }
+}
+
+impl Hash for Node {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.identity().hash(state);
+    }
+}
+
+impl UserDefinedLogicalNodeCore for Node {
+    fn name(&self) -> &str {
+        self.operator.name()
+    }
+
+    fn inputs(&self) -> Vec<&LogicalPlan> {
+        self.inputs.iter().collect()
+    }
+
+    fn schema(&self) -> &DFSchemaRef {
+        &self.schema
+    }
+
+    fn expressions(&self) -> Vec<Expr> {
+        Vec::new()
+    }
+
+    fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}: {}", self.operator.name(), self.operator)
+    }
+
+    fn with_exprs_and_inputs(&self, _: Vec<Expr>, inputs: Vec<LogicalPlan>) -> Result<Self> {
+        Ok(Self { inputs, ..self.clone() })
+    }
+}
+
+struct Exec {
+    operator: Arc<dyn Operator>,
+    setting: Setting,
+    properties: Arc<PlanProperties>,
+    run: Run,
+}
+
+impl Exec {
+    fn plan(operator: &Arc<dyn Operator>, setting: Setting) -> Arc<dyn ExecutionPlan> {
+        let partitions = Partitioning::UnknownPartitioning(operator.partitions(setting.state.config().target_partitions()));
+        let equivalences = EquivalenceProperties::new(Arc::clone(&setting.schema));
+        let properties = PlanProperties::new(equivalences, partitions, EmissionType::Incremental, Boundedness::Bounded);
+        let run = Arc::clone(operator).start(setting.clone());
+        Arc::new(Self { operator: Arc::clone(operator), setting, properties: Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative)), run })
+    }
+}
+
+impl fmt::Debug for Exec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.fmt_as(DisplayFormatType::Default, f)
+    }
+}
+
+impl DisplayAs for Exec {
+    fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}: {}", self.operator.name(), self.operator)
+    }
+}
+
+impl ExecutionPlan for Exec {
+    fn name(&self) -> &str {
+        self.operator.name()
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        self.setting.inputs.iter().collect()
+    }
+
+    fn benefits_from_input_partitioning(&self) -> Vec<bool> {
+        vec![false; self.setting.inputs.len()]
+    }
+
+    fn apply_expressions(&self, _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(self: Arc<Self>, inputs: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(Self::plan(&self.operator, Setting { inputs, ..self.setting.clone() }))
+    }
+
+    fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(Self::plan(&self.operator, self.setting.clone()))
+    }
+
+    fn execute(&self, _partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), (self.run)(context))))
+    }
+
+    fn statistics_from_inputs(&self, _: &[Arc<Statistics>], args: &StatisticsArgs) -> Result<Arc<Statistics>> {
+        let parts = args.partition().map_or(1, |_| self.properties.partitioning.partition_count());
+        Ok(Arc::new(Statistics::new_unknown(&self.schema()).with_num_rows(Precision::Inexact(self.operator.estimated_rows() / parts))))
+    }
+}
+
+struct NodePlanner(Arc<SessionState>);
+
+#[async_trait]
+impl ExtensionPlanner for NodePlanner {
+    async fn plan_extension(
+        &self,
+        _: &dyn PhysicalPlanner,
+        node: &dyn UserDefinedLogicalNode,
+        _: &[&LogicalPlan],
+        inputs: &[Arc<dyn ExecutionPlan>],
+        _: &dyn Session,
+        _: &PhysicalPlanningContext,
+    ) -> Result<Option<Arc<dyn ExecutionPlan>>> {
+        let setting = |node: &Node| Setting { state: Arc::clone(&self.0), schema: Arc::clone(node.schema.inner()), inputs: inputs.to_vec() };
+        Ok(node.as_any().downcast_ref::<Node>().map(|node| Exec::plan(&node.operator, setting(node))))
+    }
+}
+
+/// The physical plan for a plan that has been rewritten.
+pub(crate) async fn physical(plan: &LogicalPlan, state: &Arc<SessionState>) -> Result<Arc<dyn ExecutionPlan>> {
+    let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(NodePlanner(Arc::clone(state)))]);
+    planner.create_physical_plan(plan, state.as_ref()).await
+}
