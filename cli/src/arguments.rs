@@ -180,7 +180,11 @@ fn range(text: &str) -> Result<DateRange, String> {
 
 fn bytes(text: &str) -> Result<usize, String> {
     let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
-    let power = ["", "K", "M", "G", "T"].iter().position(|known| unit.to_uppercase().trim_end_matches('B').trim_end_matches('I') == *known);
+    let power = ["", "K", "M", "G", "T"]
+        .iter()
+        .position(|known| unit.to_uppercase().trim_end_matches('B').trim_end_matches('I') == *known);
     let size = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * 1024_f64.powi(power as i32));
-    size.filter(|size| *size >= 1024.0 * 1024.0).map(|size| size as usize).ok_or_else(|| "write at least 1MB, like 512MB or 8GB".to_owned())
+    size.filter(|size| *size >= 1024.0 * 1024.0)
+        .map(|size| size as usize)
+        .ok_or_else(|| "write at least 1MB, like 512MB or 8GB".to_owned())
 }

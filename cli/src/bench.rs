@@ -25,8 +25,14 @@ fn read_queries(file: &Path) -> Result<Vec<Query>> {
     // Without semicolons, the names alone divide the queries.
     let text = if statements::split(&text).0.is_empty() { text.replace("\n--", "\n;--") } else { text };
     let query = |sql: String| {
-        let heading = sql.lines().map(str::trim).take_while(|line| line.is_empty() || line.starts_with("--")).filter_map(|line| line.strip_prefix("--")).last();
-        let name = heading.ok_or_else(|| format!("{}: no `-- name` line comes before `{:.60}`", file.display(), sql.trim()))?;
+        let heading = sql
+            .lines()
+            .map(str::trim)
+            .take_while(|line| line.is_empty() || line.starts_with("--"))
+            .filter_map(|line| line.strip_prefix("--"))
+            .last();
+        let name = heading
+            .ok_or_else(|| format!("{}: no `-- name` line comes before `{:.60}`", file.display(), sql.trim()))?;
         Ok(Query { name: name.trim().to_owned(), sql, rows: 0, milliseconds: Vec::new() })
     };
     let queries = statements::all(&text).into_iter().map(query).collect::<Result<Vec<_>>>()?;
@@ -35,12 +41,25 @@ fn read_queries(file: &Path) -> Result<Vec<Query>> {
 
 async fn time(model: &Model, query: &Query, options: QueryOptions) -> Result<(usize, f64)> {
     let started = Instant::now();
-    let rows = async { model.query_with(&query.sql, options).await?.try_fold(0, |rows, batch| async move { Ok(rows + batch.num_rows()) }).await };
+    let rows = async {
+        model
+            .query_with(&query.sql, options)
+            .await?
+            .try_fold(0, |rows, batch| async move { Ok(rows + batch.num_rows()) })
+            .await
+    };
     let rows = rows.await.map_err(|error| error.within(format_args!("query `{}`", query.name)))?;
     Ok((rows, started.elapsed().as_secs_f64() * 1000.0))
 }
 
-pub async fn run(model: &Model, file: &Path, options: QueryOptions, clients: usize, runs: usize, format: Format) -> Result {
+pub async fn run(
+    model: &Model,
+    file: &Path,
+    options: QueryOptions,
+    clients: usize,
+    runs: usize,
+    format: Format,
+) -> Result {
     let mut queries = read_queries(file)?;
     for query in &mut queries {
         query.rows = time(model, query, options).await?.0;
@@ -58,7 +77,9 @@ pub async fn run(model: &Model, file: &Path, options: QueryOptions, clients: usi
     eprintln!("{:.1} queries a second with {clients} client(s)", times.len() as f64 / started.elapsed().as_secs_f64());
     times.into_iter().for_each(|(at, milliseconds)| queries[at].milliseconds.push(milliseconds));
     queries.iter_mut().for_each(|query| query.milliseconds.sort_by(f64::total_cmp));
-    let rank = |query: &Query, share: f64| query.milliseconds[((query.milliseconds.len() as f64 * share).ceil() as usize).saturating_sub(1)];
+    let rank = |query: &Query, share: f64| {
+        query.milliseconds[((query.milliseconds.len() as f64 * share).ceil() as usize).saturating_sub(1)]
+    };
     format.print_batch(&RecordBatch::try_from_iter([
         ("name", texts(&queries, |query| Some(query.name.clone()))),
         ("median_ms", figures(&queries, |query| rank(query, 0.5))),

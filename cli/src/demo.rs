@@ -51,14 +51,20 @@ pub async fn run(kept: Option<PathBuf>, common: &Common) -> Result {
     if let Some(existing) = [&model_file, &database].into_iter().find(|file| file.exists()) {
         return Err(format!("{} exists already; give the demo another folder", existing.display()).into());
     }
-    std::fs::create_dir_all(&folder).and_then(|()| std::fs::write(&model_file, MODEL)).map_err(|error| format!("{}: {error}", folder.display()))?;
+    std::fs::create_dir_all(&folder)
+        .and_then(|()| std::fs::write(&model_file, MODEL))
+        .map_err(|error| format!("{}: {error}", folder.display()))?;
     let source = rusqlite::Connection::open(&database)?;
     source.execute_batch(CREATE)?;
     let (model, format) = (open(&model_file, common)?, common.format);
 
-    eprintln!("1. A SQLite database with 200,000 orders, and this model:\n\n{MODEL}\n2. The first refresh loads everything.\n");
+    eprintln!(
+        "1. A SQLite database with 200,000 orders, and this model:\n\n{MODEL}\n2. The first refresh loads everything.\n"
+    );
     refresh(&model, RefreshOptions::default(), format).await?;
-    eprintln!("\n3. The source gains an order, loses one, and edits a recent and an archived one. The next refresh reads only what it must.\n");
+    eprintln!(
+        "\n3. The source gains an order, loses one, and edits a recent and an archived one. The next refresh reads only what it must.\n"
+    );
     source.execute_batch(CHANGE)?;
     refresh(&model, RefreshOptions::default(), format).await?;
     eprintln!("\n4. A dashboard query:\n\n{DASHBOARD}\n");

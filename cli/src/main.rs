@@ -35,7 +35,9 @@ fn main() -> ExitCode {
         }
     }));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build();
-    let Err(error) = runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(run(arguments))) else { return ExitCode::SUCCESS };
+    let Err(error) = runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(run(arguments))) else {
+        return ExitCode::SUCCESS;
+    };
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
         return ExitCode::FAILURE;
     }
@@ -87,10 +89,16 @@ async fn verify(model: &Model, repair: bool, options: RefreshOptions, format: Fo
     let findings = model.verify(repair, &watched(&reporter, options)).await?.findings;
     drop(reporter);
     format.print_batch(&reports::verify(&findings)?)?;
-    let damage = findings.iter().find_map(|finding| finding.detail.as_ref()).map_or(String::new(), |detail| format!("\n{detail}"));
+    let damage = findings
+        .iter()
+        .find_map(|finding| finding.detail.as_ref())
+        .map_or(String::new(), |detail| format!("\n{detail}"));
     match findings.iter().filter(|finding| finding.needs_repair()).count() {
         0 => Ok(()),
-        count => Err(format!("{count} partition(s) differ from the source or are damaged; add --repair to reload them{damage}").into()),
+        count => Err(format!(
+            "{count} partition(s) differ from the source or are damaged; add --repair to reload them{damage}"
+        )
+        .into()),
     }
 }
 
@@ -99,8 +107,13 @@ async fn run(Arguments { command, common }: Arguments) -> Result {
     match command {
         Command::Demo { folder } => demo::run(folder, &common).await,
         Command::Refresh { model, choice, load, as_of, range, dry_run } => {
-            let (model, options) = (open(&model, &common)?, RefreshOptions { load: load.into(), as_of, range, ..choice.into() });
-            if dry_run { reports::print_steps(&model.dry_run(&options).await?, format) } else { refresh(&model, options, format).await }
+            let (model, options) =
+                (open(&model, &common)?, RefreshOptions { load: load.into(), as_of, range, ..choice.into() });
+            if dry_run {
+                reports::print_steps(&model.dry_run(&options).await?, format)
+            } else {
+                refresh(&model, options, format).await
+            }
         }
         Command::Query { model, sql, running } => match sql {
             Some(sql) => query(&open(&model, &common)?, &sql, running.into(), format).await,
@@ -110,10 +123,15 @@ async fn run(Arguments { command, common }: Arguments) -> Result {
             let model = open(&model, &common)?;
             query(&model, "SELECT * FROM system.partitions", QueryOptions::default(), format).await
         }
-        Command::History { model } => query(&open(&model, &common)?, "SELECT * FROM system.history", QueryOptions::default(), format).await,
-        Command::Verify { model, choice, repair } => verify(&open(&model, &common)?, repair, choice.into(), format).await,
+        Command::History { model } => {
+            query(&open(&model, &common)?, "SELECT * FROM system.history", QueryOptions::default(), format).await
+        }
+        Command::Verify { model, choice, repair } => {
+            verify(&open(&model, &common)?, repair, choice.into(), format).await
+        }
         Command::Rollback { model, to } => {
-            let done = open(&model, &common)?.rollback(to, &watched(&Reporter::new(), RefreshOptions::default())).await?;
+            let done =
+                open(&model, &common)?.rollback(to, &watched(&Reporter::new(), RefreshOptions::default())).await?;
             format.print_batch(&reports::rollback(done)?)
         }
         Command::Bench { model, queries, running, clients, runs } => {

@@ -50,12 +50,18 @@ struct Printer {
 
 /// An empty text is quoted, which tells it from NULL.
 fn write_csv_field(out: &mut impl Write, text: &str) -> std::io::Result<()> {
-    if text.is_empty() || text.bytes().any(|byte| b",\"\r\n".contains(&byte)) { write!(out, "\"{}\"", text.replace('"', "\"\"")) } else { out.write_all(text.as_bytes()) }
+    if text.is_empty() || text.bytes().any(|byte| b",\"\r\n".contains(&byte)) {
+        write!(out, "\"{}\"", text.replace('"', "\"\""))
+    } else {
+        out.write_all(text.as_bytes())
+    }
 }
 
 /// Keeps stored text from steering the terminal.
 fn printable(text: &str) -> String {
-    text.chars().flat_map(|c| if c.is_control() && c != '\n' { c.escape_default().collect() } else { vec![c] }).collect()
+    text.chars()
+        .flat_map(|c| if c.is_control() && c != '\n' { c.escape_default().collect() } else { vec![c] })
+        .collect()
 }
 
 impl Printer {
@@ -73,7 +79,11 @@ impl Printer {
 
     fn batch(&mut self, batch: &RecordBatch) -> Result {
         let options = FormatOptions::new().with_display_error(false).with_null("NULL");
-        let texts = batch.columns().iter().map(|array| ArrayFormatter::try_new(array, &options)).collect::<std::result::Result<Vec<_>, _>>()?;
+        let texts = batch
+            .columns()
+            .iter()
+            .map(|array| ArrayFormatter::try_new(array, &options))
+            .collect::<std::result::Result<Vec<_>, _>>()?;
         match self.format {
             Format::Csv => self.csv(batch, &texts)?,
             Format::Json => self.json(batch, &texts)?,
@@ -82,7 +92,12 @@ impl Printer {
                     if self.page.len() == TABLE_ROWS_MAX {
                         self.print_page()?;
                     }
-                    self.page.push(texts.iter().map(|text| Ok(printable(&text.value(row).try_to_string()?))).collect::<Result<_>>()?);
+                    self.page.push(
+                        texts
+                            .iter()
+                            .map(|text| Ok(printable(&text.value(row).try_to_string()?)))
+                            .collect::<Result<_>>()?,
+                    );
                 }
             }
         }
@@ -91,7 +106,8 @@ impl Printer {
     }
 
     fn csv(&mut self, batch: &RecordBatch, texts: &[ArrayFormatter<'_>]) -> Result {
-        let (nulls, mut field): (Vec<_>, _) = (batch.columns().iter().map(Array::logical_nulls).collect(), String::new());
+        let (nulls, mut field): (Vec<_>, _) =
+            (batch.columns().iter().map(Array::logical_nulls).collect(), String::new());
         for row in 0..batch.num_rows() {
             for (at, (text, nulls)) in texts.iter().zip(&nulls).enumerate() {
                 self.out.write_all(if at == 0 { b"" } else { b"," })?;
@@ -107,9 +123,17 @@ impl Printer {
     }
 
     fn json(&mut self, batch: &RecordBatch, texts: &[ArrayFormatter<'_>]) -> Result {
-        let (options, fields, mut line) = (EncoderOptions::default().with_explicit_nulls(true), self.schema.fields(), Vec::new());
-        let mut encoders = fields.iter().zip(batch.columns()).map(|(field, array)| make_encoder(field, array, &options)).collect::<std::result::Result<Vec<_>, _>>()?;
-        let names = fields.iter().map(|field| serde_json::to_string(field.name())).collect::<std::result::Result<Vec<_>, _>>()?;
+        let (options, fields, mut line) =
+            (EncoderOptions::default().with_explicit_nulls(true), self.schema.fields(), Vec::new());
+        let mut encoders = fields
+            .iter()
+            .zip(batch.columns())
+            .map(|(field, array)| make_encoder(field, array, &options))
+            .collect::<std::result::Result<Vec<_>, _>>()?;
+        let names = fields
+            .iter()
+            .map(|field| serde_json::to_string(field.name()))
+            .collect::<std::result::Result<Vec<_>, _>>()?;
         for row in 0..batch.num_rows() {
             line.clear();
             line.extend(if self.rows + row == 0 { &b"[\n{"[..] } else { b",\n{" });
@@ -134,8 +158,13 @@ impl Printer {
 
     fn print_page(&mut self) -> Result {
         let mut table = Table::new();
-        table.load_preset(TABLE_STYLE).set_header(self.schema.fields().iter().map(|field| printable(field.name()))).add_rows(self.page.drain(..));
-        for (column, _) in table.column_iter_mut().zip(self.schema.fields()).filter(|(_, field)| field.data_type().is_numeric()) {
+        table
+            .load_preset(TABLE_STYLE)
+            .set_header(self.schema.fields().iter().map(|field| printable(field.name())))
+            .add_rows(self.page.drain(..));
+        for (column, _) in
+            table.column_iter_mut().zip(self.schema.fields()).filter(|(_, field)| field.data_type().is_numeric())
+        {
             column.set_cell_alignment(CellAlignment::Right);
         }
         Ok(writeln!(self.out, "{}", table.trim_fmt())?)

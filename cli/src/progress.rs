@@ -22,7 +22,9 @@ impl Reporter {
         let partitions = Arc::new([AtomicUsize::new(0), AtomicUsize::new(0)]);
         let counted = Arc::clone(&partitions);
         let style = ProgressStyle::with_template(TEMPLATE).unwrap_or_else(|_| ProgressStyle::default_spinner());
-        let style = style.with_key("rate", |state: &ProgressState, out: &mut dyn std::fmt::Write| _ = write!(out, "{}", HumanCount(state.per_sec() as u64)));
+        let style = style.with_key("rate", |state: &ProgressState, out: &mut dyn std::fmt::Write| {
+            _ = write!(out, "{}", HumanCount(state.per_sec() as u64))
+        });
         let style = style.with_key("partitions", move |_: &ProgressState, out: &mut dyn std::fmt::Write| {
             let (loaded, planned) = (counted[0].load(Relaxed), counted[1].load(Relaxed));
             let filled = "=".repeat((loaded * BAR_WIDTH / planned.max(1)).min(BAR_WIDTH));
@@ -38,7 +40,9 @@ impl Reporter {
     pub fn progress(&self) -> Progress {
         let (bar, partitions) = (self.bar.clone(), Arc::clone(&self.partitions));
         Arc::new(move |event| match event {
-            Event::Waiting => bar.suspend(|| eprintln!("another refresh of this model is running; waiting for it to finish")),
+            Event::Waiting => {
+                bar.suspend(|| eprintln!("another refresh of this model is running; waiting for it to finish"))
+            }
             Event::Warning(warning) => bar.suspend(|| eprintln!("warning: {warning}")),
             Event::Table(name) => {
                 partitions.iter().for_each(|count| count.store(0, Relaxed));

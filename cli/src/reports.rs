@@ -48,7 +48,10 @@ pub fn verify(findings: &[Finding]) -> Result<RecordBatch> {
 }
 
 pub fn rollback(done: Rollback) -> Result<RecordBatch> {
-    Ok(RecordBatch::try_from_iter([("version", counts(&[done], |done| done.version)), ("restored_version", counts(&[done], |done| done.restored))])?)
+    Ok(RecordBatch::try_from_iter([
+        ("version", counts(&[done], |done| done.version)),
+        ("restored_version", counts(&[done], |done| done.restored)),
+    ])?)
 }
 
 /// Statements are too long for a table's cell, so that format gets a script instead.

@@ -21,7 +21,12 @@ pub async fn run(model: &Model, options: QueryOptions, format: Format) -> Result
     let (mut editor, mut pending) = (DefaultEditor::new()?, String::new());
     loop {
         match editor.readline(&format!("{}{} ", model.name(), if pending.is_empty() { ">" } else { "…" })) {
-            Ok(line) if pending.is_empty() && ["\\q", "quit", "exit", ".quit"].contains(&line.trim().trim_end_matches(';')) => return Ok(()),
+            Ok(line)
+                if pending.is_empty()
+                    && ["\\q", "quit", "exit", ".quit"].contains(&line.trim().trim_end_matches(';')) =>
+            {
+                return Ok(());
+            }
             Ok(line) => pending += &(line + "\n"),
             Err(ReadlineError::Interrupted) => pending.clear(),
             Err(ReadlineError::Eof) => return Ok(()),

@@ -10,7 +10,10 @@ pub fn split(text: &str) -> (Vec<String>, String) {
     let line_starts: Vec<usize> = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
     for token in tokens.iter().filter(|token| token.token == Token::SemiColon) {
         let line = line_starts[token.span.start.line as usize - 1];
-        let end = text[line..].char_indices().nth(token.span.start.column as usize - 1).map_or(text.len(), |(at, _)| line + at);
+        let end = text[line..]
+            .char_indices()
+            .nth(token.span.start.column as usize - 1)
+            .map_or(text.len(), |(at, _)| line + at);
         statements.push(text[start..end].to_owned());
         start = text.len().min(end + 1);
     }
@@ -20,7 +23,9 @@ pub fn split(text: &str) -> (Vec<String>, String) {
 
 /// Whether there are only spaces and comments.
 pub fn is_blank(text: &str) -> bool {
-    Tokenizer::new(&GenericDialect, text).tokenize().is_ok_and(|tokens| tokens.iter().all(|token| matches!(token, Token::Whitespace(_))))
+    Tokenizer::new(&GenericDialect, text)
+        .tokenize()
+        .is_ok_and(|tokens| tokens.iter().all(|token| matches!(token, Token::Whitespace(_))))
 }
 
 /// All statements, the last of which needs no semicolon.

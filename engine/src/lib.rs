@@ -32,6 +32,8 @@ pub use rows::Rows;
 pub use store::{Store, StoreOptions};
 pub use tidemill_model::calendar::DateRange;
 pub use tidemill_model::{Cancel, Error, ErrorKind, Result};
-pub use tidemill_refresh::{Clock, Event, Finding, Load, Progress, RefreshOptions, RefreshReport, Status, Step, Verification};
+pub use tidemill_refresh::{
+    Clock, Event, Finding, Load, Progress, RefreshOptions, RefreshReport, Status, Step, Verification,
+};
 pub use tidemill_sql::QueryOptions;
 pub use tidemill_storage::history::TableReport;

@@ -34,7 +34,10 @@ pub struct Rollback {
 
 fn read_text(file: &Path) -> std::io::Result<String> {
     let mut text = String::new();
-    let mut decoded = encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).build(std::fs::File::open(file)?).take(MODEL_FILE_BYTES_MAX);
+    let mut decoded = encoding_rs_io::DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .build(std::fs::File::open(file)?)
+        .take(MODEL_FILE_BYTES_MAX);
     decoded.read_to_string(&mut text)?;
     if decoded.limit() == 0 { Err(std::io::Error::other("it is larger than 16 MB")) } else { Ok(text) }
 }
@@ -58,8 +61,13 @@ impl Model {
         &self.0.refresher.model.name
     }
 
-    async fn apart<T: Send + 'static>(&self, options: &RefreshOptions, work: impl FnOnce(&Refresher, &RefreshOptions) -> Result<T> + Send + 'static) -> Result<T> {
-        let (shared, options) = (Arc::clone(&self.0), RefreshOptions { cancel: options.cancel.child(), ..options.clone() });
+    async fn apart<T: Send + 'static>(
+        &self,
+        options: &RefreshOptions,
+        work: impl FnOnce(&Refresher, &RefreshOptions) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (shared, options) =
+            (Arc::clone(&self.0), RefreshOptions { cancel: options.cancel.child(), ..options.clone() });
         let _guard = options.cancel.on_drop();
         threads::apart(move || work(&shared.refresher, &options)).await
     }
@@ -84,7 +92,8 @@ impl Model {
     /// Publishes a copy of version `to`, or else of the one before the published one.
     /// Of the options, `cancel` and `progress` apply.
     pub async fn rollback(&self, to: Option<u64>, options: &RefreshOptions) -> Result<Rollback> {
-        let (restored, version) = self.apart(options, move |refresher, options| refresher.rollback(to, options)).await?;
+        let (restored, version) =
+            self.apart(options, move |refresher, options| refresher.rollback(to, options)).await?;
         Ok(Rollback { restored, version })
     }
 

@@ -4,10 +4,10 @@ use std::task::{Context, Poll, ready};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use futures::channel::{mpsc, oneshot};
+use futures::future::RemoteHandle;
 use futures::{FutureExt, SinkExt, Stream, StreamExt};
 use tidemill_model::{Error, Result};
 use tidemill_sql::Batches;
-use futures::future::RemoteHandle;
 
 use crate::threads;
 

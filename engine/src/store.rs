@@ -5,7 +5,7 @@ use tidemill_model::{Error, Result};
 use tidemill_refresh::Clock;
 use tidemill_sql::Resources;
 
-use crate::{Model, threads};
+use crate::Model;
 
 /// How a [`Store`] uses the machine.
 #[derive(Clone, Default)]
@@ -31,7 +31,9 @@ fn machine_memory_bytes() -> u64 {
     const UNKNOWN: u64 = 4 << 30;
     let Ok(mut system) = sysinfo::System::new() else { return UNKNOWN };
     system.refresh_memory_specifics(sysinfo::MemoryRefreshKind::nothing().with_ram());
-    Some(system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)).filter(|bytes| *bytes > 0).unwrap_or(UNKNOWN)
+    Some(system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory))
+        .filter(|bytes| *bytes > 0)
+        .unwrap_or(UNKNOWN)
 }
 
 impl Store {
@@ -45,15 +47,21 @@ impl Store {
         let folder = folder.as_ref();
         let folder = match folder.to_str().and_then(|text| text.split_once("://")) {
             Some(("file", path)) => Path::new(path),
-            Some((scheme, _)) => return Err(Error::model(format!("`{scheme}://` stores are not supported; give a folder"))),
+            Some((scheme, _)) => {
+                return Err(Error::model(format!("`{scheme}://` stores are not supported; give a folder")));
+            }
             None => folder,
         };
-        let memory_bytes = options.query_memory_bytes.unwrap_or_else(|| (machine_memory_bytes() / 2).try_into().unwrap_or(usize::MAX));
+        let memory_bytes =
+            options.query_memory_bytes.unwrap_or_else(|| (machine_memory_bytes() / 2).try_into().unwrap_or(usize::MAX));
         #[allow(clippy::disallowed_methods, reason = "this is where the clock is passed in from")]
         let clock = options.clock.unwrap_or_else(|| Arc::new(chrono::Utc::now));
         Ok(Self {
             root: std::path::absolute(folder).map_err(|error| Error::io(folder.display(), error))?,
-            resources: Resources::new(memory_bytes, options.query_threads.unwrap_or_else(threads::cores).max(1))?,
+            resources: Resources::new(
+                memory_bytes,
+                options.query_threads.unwrap_or_else(tidemill_storage::parallel::cores).max(1),
+            )?,
             clock,
         })
     }

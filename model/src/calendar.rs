@@ -132,9 +132,17 @@ impl TryFrom<String> for Periods {
             Some(Self { count: i32::try_from(count).unwrap_or(i32::MAX), grain })
         });
         match parsed {
-            None => Err(format!("`{text}` is not a number of days, months, quarters or years; write it like \"10 days\"")),
-            Some(periods) if !(1..=Self::COUNT_MAX).contains(&periods.count) || periods.days() > Self::YEARS_MAX * 366.0 => {
-                Err(format!("`{text}` must be from 1 to {} periods, and at most {} years", Self::COUNT_MAX, Self::YEARS_MAX))
+            None => {
+                Err(format!("`{text}` is not a number of days, months, quarters or years; write it like \"10 days\""))
+            }
+            Some(periods)
+                if !(1..=Self::COUNT_MAX).contains(&periods.count) || periods.days() > Self::YEARS_MAX * 366.0 =>
+            {
+                Err(format!(
+                    "`{text}` must be from 1 to {} periods, and at most {} years",
+                    Self::COUNT_MAX,
+                    Self::YEARS_MAX
+                ))
             }
             Some(periods) => Ok(periods),
         }

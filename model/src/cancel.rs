@@ -36,7 +36,8 @@ impl Cancel {
     /// Sleeps, unless the work is cancelled first.
     pub fn sleep(&self, time: Duration) -> Result<()> {
         const STEP: Duration = Duration::from_millis(20);
-        (0..time.as_millis().div_ceil(STEP.as_millis())).try_for_each(|_| self.check().map(|()| std::thread::sleep(STEP)))
+        (0..time.as_millis().div_ceil(STEP.as_millis()))
+            .try_for_each(|_| self.check().map(|()| std::thread::sleep(STEP)))
     }
 
     /// Fails once the work has been cancelled.

@@ -60,7 +60,9 @@ impl SourceKind {
             _ if url.starts_with("sqlite:") => Ok(Self::Sqlite),
             Some("postgres" | "postgresql") => Ok(Self::Postgres),
             Some("file") | None => Ok(Self::Files),
-            Some(scheme) => Err(format!("`{scheme}://` sources are not supported; use postgres://, sqlite:PATH or a folder")),
+            Some(scheme) => {
+                Err(format!("`{scheme}://` sources are not supported; use postgres://, sqlite:PATH or a folder"))
+            }
         }
     }
 }

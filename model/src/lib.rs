@@ -13,7 +13,8 @@ pub mod zone;
 
 pub use cancel::Cancel;
 pub use definition::{
-    Apply, ArchiveDeletes, DateOrder, Incremental, Interval, Model, Password, SourceDef, SourceKind, TableDef, TableMode,
+    Apply, ArchiveDeletes, DateOrder, Incremental, Interval, Model, Password, SourceDef, SourceKind, TableDef,
+    TableMode,
 };
 pub use error::{Error, ErrorKind, Result, suggestion};
 pub use types::{Column, ColumnType, find_column};

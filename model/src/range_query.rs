@@ -27,7 +27,8 @@ type Pieces = Vec<(Piece, Range<usize>)>;
 
 /// The tokens that matter, with their byte ranges. A closing semicolon is left out.
 fn pieces(text: &str) -> Result<Pieces, String> {
-    let tokens = Tokenizer::new(&PostgreSqlDialect {}, text).tokenize_with_location().map_err(|error| error.to_string())?;
+    let tokens =
+        Tokenizer::new(&PostgreSqlDialect {}, text).tokenize_with_location().map_err(|error| error.to_string())?;
     let mut chars = text.char_indices().peekable();
     let (mut line, mut column, mut start) = (1, 1, 0);
     let mut pieces = Pieces::new();
@@ -168,7 +169,10 @@ mod tests {
             "NOT d >= :RangeStart AND d < :RangeEnd",
             "e >= :RangeStart AND e < :RangeEnd",
         ] {
-            assert!(RangeQuery::parse(&format!("SELECT * FROM t WHERE {condition}"), Some("d")).is_err(), "{condition}");
+            assert!(
+                RangeQuery::parse(&format!("SELECT * FROM t WHERE {condition}"), Some("d")).is_err(),
+                "{condition}"
+            );
         }
     }
 }

@@ -31,7 +31,11 @@ pub(crate) fn check(model: &Model) -> Checked {
     let is_folder_name = (1..=100).contains(&name.len())
         && name.chars().all(|c| c.is_alphanumeric() || " _-.".contains(c))
         && !name.starts_with(['.', ' ']);
-    require(is_folder_name, "name", "`name` must be 1 to 100 letters, digits, spaces, `_`, `-` or `.`, and start with neither `.` nor a space")?;
+    require(
+        is_folder_name,
+        "name",
+        "`name` must be 1 to 100 letters, digits, spaces, `_`, `-` or `.`, and start with neither `.` nor a space",
+    )?;
     require(!model.tables.is_empty(), "tables", "a model needs a table; add a [tables.NAME] section")?;
     for (name, source) in &model.sources {
         inside("source", name, check_source(source))?;
@@ -52,7 +56,11 @@ fn check_source(source: &SourceDef) -> Checked {
         "a password may not stand in the URL; write password = { env = \"NAME\" } beside it",
     )?;
     SourceKind::of(&source.url).map_err(|message| fault("url", message))?;
-    require(source.max_parallel_reads.is_none_or(|n| (1..=64).contains(&n)), "max_parallel_reads", "`max_parallel_reads` must be from 1 to 64")?;
+    require(
+        source.max_parallel_reads.is_none_or(|n| (1..=64).contains(&n)),
+        "max_parallel_reads",
+        "`max_parallel_reads` must be from 1 to 64",
+    )?;
     require(source.retries() <= 20, "retries", "`retries` must be from 0 to 20")?;
     require(!source.timeout().is_zero(), "timeout", "`timeout` must be at least 1 second")
 }
@@ -74,7 +82,11 @@ fn check_table(model: &Model, table: &TableDef) -> Checked {
         return Err(fault("source", format!("there is no source `{}`: {hint}", table.source)));
     };
     require(table.from.is_some() != table.query.is_some(), "query", "give either `from` or `query`")?;
-    require(table.columns.as_ref().is_none_or(|columns| !columns.is_empty()), "columns", "`columns` is empty; name some or remove it")?;
+    require(
+        table.columns.as_ref().is_none_or(|columns| !columns.is_empty()),
+        "columns",
+        "`columns` is empty; name some or remove it",
+    )?;
     if !source.url.contains("${") && SourceKind::of(&source.url) == Ok(SourceKind::Files) {
         require(table.query.is_none(), "query", "files cannot run a `query`; name them with `from`")?;
     }
@@ -87,8 +99,16 @@ fn check_table(model: &Model, table: &TableDef) -> Checked {
     for (key, set) in [("on_incremental", table.on_incremental.is_some()), ("on_quick", table.on_quick.is_some())] {
         require(!set || table.watermark.is_some(), key, format!("`{key}` needs a `watermark`"))?;
     }
-    require(table.delimiter.is_none_or(|c| c.is_ascii() && !"\"\r\n".contains(c)), "delimiter", "`delimiter` must be one ASCII character, such as \";\"")?;
-    require(table.decimal_mark.is_none_or(|c| ".,".contains(c)), "decimal_mark", "`decimal_mark` must be \".\" or \",\"")?;
+    require(
+        table.delimiter.is_none_or(|c| c.is_ascii() && !"\"\r\n".contains(c)),
+        "delimiter",
+        "`delimiter` must be one ASCII character, such as \";\"",
+    )?;
+    require(
+        table.decimal_mark.is_none_or(|c| ".,".contains(c)),
+        "decimal_mark",
+        "`decimal_mark` must be \".\" or \",\"",
+    )?;
     if let Some(query) = &table.query {
         let column = table.incremental.as_ref().map(|policy| policy.column.as_str());
         RangeQuery::parse(query, column).map_err(|message| fault("query", message))?;
@@ -113,7 +133,11 @@ fn check_policy(policy: &Incremental) -> Checked {
         "incremental.detect_changes",
         "`detect_changes` must not be the partition column; name a column that changes with every edit",
     )?;
-    require(policy.poll.is_none() || policy.detect_changes.is_none(), "incremental.poll", "give either `poll` or `detect_changes`")?;
+    require(
+        policy.poll.is_none() || policy.detect_changes.is_none(),
+        "incremental.poll",
+        "give either `poll` or `detect_changes`",
+    )?;
     match &policy.poll {
         Some(poll) => RangeQuery::bind(poll, "", "").map(drop).map_err(|message| fault("incremental.poll", message)),
         None => Ok(()),

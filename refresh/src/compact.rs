@@ -2,8 +2,8 @@
 
 use tidemill_model::Result;
 use tidemill_storage::manifest::{Segment, Table};
+use tidemill_storage::parallel;
 
-use crate::parallel;
 use crate::ranges::Router;
 use crate::stored::Stored;
 use crate::table::Work;
@@ -23,7 +23,8 @@ const THREADS_MAX: usize = 4;
 
 /// Splits segments into those that stay and those to rewrite together.
 fn choose(segments: &[Segment]) -> (Vec<Segment>, Vec<Segment>) {
-    let is_worn = |segment: &Segment| u64::from(segment.deleted_rows()) * 100 > u64::from(segment.rows) * DELETED_PERCENT_MAX;
+    let is_worn =
+        |segment: &Segment| u64::from(segment.deleted_rows()) * 100 > u64::from(segment.rows) * DELETED_PERCENT_MAX;
     let is_small = |segment: &Segment| segment.live_rows() < FULL_ROWS && segment.blob.len < FULL_BYTES;
     let mut sizes: Vec<u64> = segments.iter().filter(|segment| is_small(segment)).map(Segment::live_rows).collect();
     sizes.sort_unstable();
@@ -36,7 +37,10 @@ fn choose(segments: &[Segment]) -> (Vec<Segment>, Vec<Segment>) {
     }
     let worn_rows = segments.iter().filter(|segment| is_worn(segment)).map(Segment::live_rows).max();
     let merge_up_to = merge_up_to.max(worn_rows);
-    segments.iter().cloned().partition(|segment| !is_worn(segment) && (!is_small(segment) || Some(segment.live_rows()) > merge_up_to))
+    segments
+        .iter()
+        .cloned()
+        .partition(|segment| !is_worn(segment) && (!is_small(segment) || Some(segment.live_rows()) > merge_up_to))
 }
 
 impl Work<'_> {
@@ -53,9 +57,14 @@ impl Work<'_> {
     /// Compacts the partitions that this refresh changed.
     pub fn compact(&mut self) -> Result<()> {
         let partitions = self.table.partitions.iter().enumerate().filter(|(_, partition)| self.has_changed(partition));
-        let chosen: Vec<_> = partitions.map(|(at, partition)| (at, choose(&partition.segments))).filter(|(_, (_, worn))| !worn.is_empty()).collect();
+        let chosen: Vec<_> = partitions
+            .map(|(at, partition)| (at, choose(&partition.segments)))
+            .filter(|(_, (_, worn))| !worn.is_empty())
+            .collect();
         let threads = parallel::cores().min(THREADS_MAX);
-        let rewritten = parallel::map(&chosen, threads, &self.options.cancel, |(_, (_, worn)), _| self.rewrite(worn, &self.stored))?;
+        let rewritten = parallel::map(&chosen, threads, &self.options.cancel, |(_, (_, worn)), _| {
+            self.rewrite(worn, &self.stored)
+        })?;
         for ((at, (kept, _)), new) in chosen.into_iter().zip(rewritten) {
             self.table.partitions[at].segments = [kept, new].concat();
         }

@@ -44,13 +44,20 @@ fn steps(Prepared { plan, relation, axis, stamp }: &Prepared<'_>) -> Result<Vec<
     let mut steps = Vec::new();
     let mut push = |action, reason: &str, spans: &[Span], sql| {
         let partitions = spans.iter().map(Span::to_string).collect();
-        steps.extend((!spans.is_empty()).then(|| Step { table_name: plan.name.to_owned(), action, reason: reason.to_owned(), partitions, sql }));
+        steps.extend((!spans.is_empty()).then(|| Step {
+            table_name: plan.name.to_owned(),
+            action,
+            reason: reason.to_owned(),
+            partitions,
+            sql,
+        }));
     };
     if plan.definition.mode == TableMode::Direct {
         push("direct", "read live by each query", &[Span::All], None);
         return Ok(steps);
     }
-    let (kept, mut checked, mut loaded) = (plan.spans(Treatment::Keep), plan.spans(Treatment::Check), plan.spans(Treatment::Load));
+    let (kept, mut checked, mut loaded) =
+        (plan.spans(Treatment::Keep), plan.spans(Treatment::Check), plan.spans(Treatment::Load));
     push("keep", if plan.partial.is_some() { "outside the range" } else { "archived" }, &kept, None);
 
     let poll = plan.definition.incremental.as_ref().and_then(|policy| policy.poll.clone());
@@ -60,16 +67,28 @@ fn steps(Prepared { plan, relation, axis, stamp }: &Prepared<'_>) -> Result<Vec<
         _ if poll.is_some() => push("check", "by `poll`, once for each partition", &checked, poll),
         (Some(axis), Some(stamp)) => {
             let covered: Vec<Span> = plan.covered().into_iter().map(|at| plan.pieces[at].0).collect();
-            push("check", "by fingerprint", &covered, relation.explain_probe(&span_probe(axis, &covered, hashed_with(relation, *stamp)).0));
+            push(
+                "check",
+                "by fingerprint",
+                &covered,
+                relation.explain_probe(&span_probe(plan, axis, &covered, hashed_with(relation, *stamp)).0),
+            );
         }
         (None, Some(_)) => {}
         (_, None) => loaded.append(&mut checked),
     }
-    if let Some((column, watermark)) = stamp.zip(plan.base().and_then(|base| base.watermark.as_ref())).filter(|_| plan.partial.is_none()) {
+    if let Some((column, watermark)) =
+        stamp.zip(plan.base().and_then(|base| base.watermark.as_ref())).filter(|_| plan.partial.is_none())
+    {
         let scope = axis.as_ref().zip(plan.window).map(|(axis, window)| beyond_refresh(axis, &window));
         let marked = Marked { column, scope, apply: Apply::AddAndUpdate };
         let spans = if axis.is_some() { kept.clone() } else { std::mem::take(&mut checked) };
-        push("check", "the watermark's remembered ranges", &spans, relation.explain_probe(&marked.probe_of(relation, watermark)));
+        push(
+            "check",
+            "the watermark's remembered ranges",
+            &spans,
+            relation.explain_probe(&marked.probe_of(relation, watermark)),
+        );
         let above = Read::new(0..relation.columns.len(), marked.within_scope(&unread(relation, column, watermark)));
         push("reload if changed", "rows above the watermark", &spans, Some(relation.explain(&above)));
     }
@@ -87,9 +106,15 @@ fn steps(Prepared { plan, relation, axis, stamp }: &Prepared<'_>) -> Result<Vec<
     }
     if let Some(window) = plan.window {
         let parts = |span: &Span| plan.pieces.iter().filter(|(piece, _)| span.contains(piece)).count();
-        push("merge", "the whole period is archive", &window.layout().into_iter().filter(|span| parts(span) > 1).collect::<Vec<_>>(), None);
+        push(
+            "merge",
+            "the whole period is archive",
+            &window.layout().into_iter().filter(|span| parts(span) > 1).collect::<Vec<_>>(),
+            None,
+        );
         let stored = plan.previous.iter().flat_map(|previous| &previous.partitions).map(|partition| partition.span);
-        let dropped: Vec<Span> = stored.filter(|span| span.dates().is_some_and(|days| days.end <= window.archive_start)).collect();
+        let dropped: Vec<Span> =
+            stored.filter(|span| span.dates().is_some_and(|days| days.end <= window.archive_start)).collect();
         push("drop", &format!("the archive starts at {}", window.archive_start), &dropped, None);
     }
     Ok(steps)

@@ -126,7 +126,9 @@ impl Work<'_> {
         let mut unmatched = RowIdMap::<Vec<(Place, Option<i64>)>>::default();
         for (at, segment) in self.table.partitions[0].segments.iter().enumerate() {
             self.stored.scan(segment, &columns, Some(marks), |batch, rows| {
-                for ((id, mark), row) in row_ids(batch.columns())?.into_iter().zip(optional_ints(batch.column(marks.column))?).zip(rows) {
+                for ((id, mark), row) in
+                    row_ids(batch.columns())?.into_iter().zip(optional_ints(batch.column(marks.column))?).zip(rows)
+                {
                     unmatched.entry(id).or_default().push((Place { partition: 0, segment: at, row }, mark));
                 }
                 Ok(())
@@ -139,10 +141,12 @@ impl Work<'_> {
             for mark in optional_ints(batch.column(marks.column))?.flatten() {
                 absent.remove(&mark);
             }
-            let is_new = row_ids(batch.columns())?.into_iter().map(|id| unmatched.get_mut(&id).and_then(Vec::pop).is_none());
+            let is_new =
+                row_ids(batch.columns())?.into_iter().map(|id| unmatched.get_mut(&id).and_then(Vec::pop).is_none());
             writer.push(keep_rows(&batch, is_new)?)
         })?;
-        let stale = unmatched.into_values().flatten().filter(|(_, mark)| mark.is_none_or(|mark| !absent.contains(&mark)));
+        let stale =
+            unmatched.into_values().flatten().filter(|(_, mark)| mark.is_none_or(|mark| !absent.contains(&mark)));
         let mut stale: Vec<Place> = stale.map(|(place, _)| place).collect();
         stale.sort_unstable();
         if apply == Apply::AddAndUpdate {

@@ -15,7 +15,10 @@ use crate::table::Work;
 const WHOLESALE_ROWS_MIN: u64 = 10;
 
 fn stop(what: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::WouldLoseArchive, format!("{what}. Nothing was changed; to go on and lose them, add --discard-archive"))
+    Error::new(
+        ErrorKind::WouldLoseArchive,
+        format!("{what}. Nothing was changed; to go on and lose them, add --discard-archive"),
+    )
 }
 
 fn archived(table: &Table) -> impl Iterator<Item = &Partition> {
@@ -43,7 +46,11 @@ impl Work<'_> {
 
     /// Stops before the window's move drops most of the table. It needs nothing from the source.
     pub fn guard_drop(&self) -> Result<()> {
-        let (Some(previous), Some(window), false) = (self.plan.previous, self.plan.window, self.options.discard_archive) else { return Ok(()) };
+        let (Some(previous), Some(window), false) =
+            (self.plan.previous, self.plan.window, self.options.discard_archive)
+        else {
+            return Ok(());
+        };
         let Some((axis, before)) = self.previous_axis(previous).zip(previous.window) else { return Ok(()) };
         let dropped = axis.ranges(&[Span::Dates(DateRange { start: before.archive_start, end: window.archive_start })]);
         let rows = Stored::new(&self.writer.files, &previous.columns).count(previous.segments(), &dropped)?;
@@ -53,11 +60,23 @@ impl Work<'_> {
     /// Stops if the table, as it now is, lacks archived rows that it had.
     pub fn guard_archive(&self) -> Result<()> {
         let Some(previous) = self.plan.previous.filter(|_| !self.options.discard_archive) else { return Ok(()) };
-        if self.plan.partial.is_some() && self.plan.definition.watermark.is_some() && self.table.rows() < previous.rows() {
-            return Err(stop(format!("reloading it would leave {} of its {} rows", self.table.rows(), previous.rows())));
+        if self.plan.partial.is_some()
+            && self.plan.definition.watermark.is_some()
+            && self.table.rows() < previous.rows()
+        {
+            return Err(stop(format!(
+                "reloading it would leave {} of its {} rows",
+                self.table.rows(),
+                previous.rows()
+            )));
         }
         self.guard_reused_keys(previous)?;
-        let follows = self.plan.definition.incremental.as_ref().is_some_and(|policy| policy.archive_deletes == ArchiveDeletes::Follow);
+        let follows = self
+            .plan
+            .definition
+            .incremental
+            .as_ref()
+            .is_some_and(|policy| policy.archive_deletes == ArchiveDeletes::Follow);
         let Some(old_axis) = self.previous_axis(previous).filter(|_| !follows) else { return Ok(()) };
         let old_column = &old_axis.columns[old_axis.column];
         let same_column = find_column(&self.table.columns, &old_column.name).ok().filter(|at| {
@@ -66,7 +85,11 @@ impl Work<'_> {
         });
         let Some(column) = same_column else {
             let (before, after) = (archived(previous).map(Partition::rows).sum::<u64>(), self.table.rows());
-            return if after < before { Err(stop(format!("its archive holds {before} rows and would hold {after}"))) } else { Ok(()) };
+            return if after < before {
+                Err(stop(format!("its archive holds {before} rows and would hold {after}")))
+            } else {
+                Ok(())
+            };
         };
         let new_axis = Axis { columns: self.table.columns.clone(), column, ..old_axis.clone() };
         let (old_stored, kept) = (Stored::new(&self.writer.files, &previous.columns), self.plan.spans(Treatment::Keep));
@@ -76,7 +99,9 @@ impl Work<'_> {
             days.start = days.start.max(self.plan.window.map_or(days.start, |window| window.archive_start));
             let before = old_stored.count(&partition.segments, &old_axis.ranges(&[Span::Dates(days)]))?;
             let after = self.stored.count(self.table.segments(), &new_axis.ranges(&[Span::Dates(days)]))?;
-            losses.extend((after < before).then(|| (before - after, format!("{} from {before} to {after}", partition.span))));
+            losses.extend(
+                (after < before).then(|| (before - after, format!("{} from {before} to {after}", partition.span))),
+            );
         }
         let (lost, shown): (Vec<u64>, Vec<String>) = losses.into_iter().unzip();
         if lost.is_empty() {
@@ -93,16 +118,26 @@ impl Work<'_> {
     /// A source that starts its keys again makes new rows look like old ones whose date has moved.
     fn guard_reused_keys(&self, previous: &Table) -> Result<()> {
         let Some(axis) = &self.axis else { return Ok(()) };
-        let moves = || archived(previous).filter_map(|partition| Some((partition, *self.moved_out.get(&partition.span)?)));
+        let moves =
+            || archived(previous).filter_map(|partition| Some((partition, *self.moved_out.get(&partition.span)?)));
         let moved: u64 = moves().map(|(_, moved)| moved).sum();
         let in_all: u64 = moves().map(|(partition, _)| partition.rows()).sum();
         let mut is_wholesale = (moved >= WHOLESALE_ROWS_MIN && moved * 2 > in_all)
             || (moved > 2 && moved == archived(previous).map(Partition::rows).sum::<u64>())
             || moves().any(|(partition, moved)| moved >= WHOLESALE_ROWS_MIN && moved * 2 > partition.rows());
         // A row cannot move out of a period that the source has purged.
-        let remaining: Vec<Span> = moves().filter(|(partition, moved)| partition.rows() >= moved + WHOLESALE_ROWS_MIN).map(|(partition, _)| partition.span).collect();
+        let remaining: Vec<Span> = moves()
+            .filter(|(partition, moved)| partition.rows() >= moved + WHOLESALE_ROWS_MIN)
+            .map(|(partition, _)| partition.span)
+            .collect();
         if !is_wholesale && !remaining.is_empty() {
-            let probe = Probe { filter: axis.ranges(&remaining).predicate(), column: axis.column, cuts: Vec::new(), hashed: vec![axis.column] };
+            let probe = Probe {
+                filter: axis.ranges(&remaining).predicate(),
+                column: axis.column,
+                cuts: Vec::new(),
+                hashed: vec![axis.column],
+                is_large: false,
+            };
             is_wholesale = self.relation.fingerprints(&probe)?.iter().all(|found| found.rows == 0);
         }
         if !is_wholesale {

@@ -7,10 +7,10 @@ use tidemill_model::{Error, ErrorKind, Result};
 use tidemill_sources::{Predicate, Read};
 use tidemill_storage::encoding::Picks;
 use tidemill_storage::manifest::{Partition, Segment};
+use tidemill_storage::parallel;
 use tidemill_storage::row_id::{RowId, RowIdMap, row_ids};
 use tidemill_storage::values::to_ints;
 
-use crate::parallel;
 use crate::stored::keep_rows;
 use crate::table::Work;
 
@@ -53,7 +53,8 @@ impl Keys {
 impl Work<'_> {
     pub fn duplicate_key(&self, values: &[ArrayRef], row: usize) -> Error {
         let names: Vec<&str> = self.table.key.iter().map(|column| self.table.columns[*column].name.as_str()).collect();
-        let shown: Vec<String> = values.iter().map(|array| array_value_to_string(array, row).unwrap_or_default()).collect();
+        let shown: Vec<String> =
+            values.iter().map(|array| array_value_to_string(array, row).unwrap_or_default()).collect();
         Error::at_source(format!(
             "its key ({}) is not unique: the source has several rows with ({}); correct them, or change or remove `key`",
             names.join(", "),
@@ -68,19 +69,28 @@ impl Work<'_> {
         // Most old copies are recent, and a key that is found there need not be sought in the archive.
         for in_archive in [false, true] {
             let partitions = self.table.partitions.iter().enumerate();
-            let partitions = partitions.filter(|(at, partition)| searched(*at) && self.was_archive(&partition.span) == in_archive);
-            let segments: Vec<_> = partitions.flat_map(|(at, partition)| (0..partition.segments.len()).map(move |segment| (at, segment))).collect();
+            let partitions =
+                partitions.filter(|(at, partition)| searched(*at) && self.was_archive(&partition.span) == in_archive);
+            let segments: Vec<_> = partitions
+                .flat_map(|(at, partition)| (0..partition.segments.len()).map(move |segment| (at, segment)))
+                .collect();
             let hits = parallel::map(&segments, parallel::cores(), &self.options.cancel, |&(partition, at), _| {
                 let segment = &self.table.partitions[partition].segments[at];
                 let bounds = segment.chunks[self.table.key[0]].bounds.zip(leading.as_ref());
-                let in_bounds = |key: usize| bounds.is_none_or(|((min, max), leading)| (min..=max).contains(&leading[key]));
+                let in_bounds =
+                    |key: usize| bounds.is_none_or(|((min, max), leading)| (min..=max).contains(&leading[key]));
                 let mut candidates = wanted.iter().filter(|(_, key)| in_bounds(**key)).map(|(id, _)| *id).peekable();
                 // Past this many lookups, scanning the segment's keys is quicker.
                 let is_worth_asking = wanted.len() < segment.rows as usize;
                 let mut hits = Vec::new();
-                if candidates.peek().is_some() && (!is_worth_asking || self.stored.reader(segment).may_hold(candidates)?) {
+                if candidates.peek().is_some()
+                    && (!is_worth_asking || self.stored.reader(segment).may_hold(candidates)?)
+                {
                     self.stored.scan(segment, &self.table.key, None, |batch, rows| {
-                        let known = row_ids(batch.columns())?.into_iter().zip(rows).filter_map(|(id, row)| Some((row, *wanted.get(&id)?)));
+                        let known = row_ids(batch.columns())?
+                            .into_iter()
+                            .zip(rows)
+                            .filter_map(|(id, row)| Some((row, *wanted.get(&id)?)));
                         hits.extend(known.map(|(row, key)| (Place { partition, segment: at, row }, key)));
                         Ok(())
                     })?;
@@ -98,10 +108,14 @@ impl Work<'_> {
 
     /// The identity of each row's values. `places` are in order.
     pub fn contents_at(&self, places: &[Place]) -> Result<Vec<RowId>> {
-        let runs: Vec<&[Place]> = places.chunk_by(|a, b| (a.partition, a.segment) == (b.partition, b.segment)).collect();
+        let runs: Vec<&[Place]> =
+            places.chunk_by(|a, b| (a.partition, a.segment) == (b.partition, b.segment)).collect();
         let ids = parallel::map(&runs, parallel::cores(), &self.options.cancel, |run, _| {
             let reader = self.stored.reader(&self.table.partitions[run[0].partition].segments[run[0].segment]);
-            row_ids(&reader.decode(self.stored.all_columns(), &Picks::of_rows(&run.iter().map(|place| place.row).collect::<Vec<_>>()))?)
+            row_ids(&reader.decode(
+                self.stored.all_columns(),
+                &Picks::of_rows(&run.iter().map(|place| place.row).collect::<Vec<_>>()),
+            )?)
         })?;
         Ok(ids.concat())
     }
@@ -139,15 +153,19 @@ impl Work<'_> {
         if self.table.key.is_empty() || self.relation.key_is_enforced {
             return Ok(());
         }
-        let passes = segments.iter().map(|segment| segment.live_rows()).sum::<u64>().div_ceil(PASS_KEYS_MAX).next_power_of_two();
+        let passes =
+            segments.iter().map(|segment| segment.live_rows()).sum::<u64>().div_ceil(PASS_KEYS_MAX).next_power_of_two();
         let each_batch = |visit: &mut dyn FnMut(&RecordBatch, Vec<RowId>) -> Result<()>| {
-            segments.iter().try_for_each(|segment| self.stored.scan(segment, &self.table.key, None, |batch, _| visit(&batch, row_ids(batch.columns())?)))
+            segments.iter().try_for_each(|segment| {
+                self.stored.scan(segment, &self.table.key, None, |batch, _| visit(&batch, row_ids(batch.columns())?))
+            })
         };
         for pass in 0..passes {
             self.options.cancel.check()?;
             let mut halves = Vec::new();
             each_batch(&mut |_, ids| {
-                halves.extend(ids.into_iter().filter(|id| (id >> 64) as u64 & (passes - 1) == pass).map(|id| id as u64));
+                halves
+                    .extend(ids.into_iter().filter(|id| (id >> 64) as u64 & (passes - 1) == pass).map(|id| id as u64));
                 Ok(())
             })?;
             halves.sort_unstable();
@@ -155,7 +173,9 @@ impl Work<'_> {
             let mut seen = RowIdMap::default();
             if !suspects.is_empty() {
                 each_batch(&mut |batch, ids| {
-                    let repeat = ids.iter().position(|id| suspects.binary_search(&(*id as u64)).is_ok() && seen.insert(*id, ()).is_some());
+                    let repeat = ids
+                        .iter()
+                        .position(|id| suspects.binary_search(&(*id as u64)).is_ok() && seen.insert(*id, ()).is_some());
                     repeat.map_or(Ok(()), |row| Err(self.duplicate_key(batch.columns(), row)))
                 })?;
             }
@@ -166,13 +186,17 @@ impl Work<'_> {
     /// The keys of `segments` that `others` lack. Damaged segments, which are being replaced, count as empty.
     fn keys_beyond(&self, segments: &[Segment], others: &[Segment]) -> Result<Vec<RecordBatch>> {
         let each_batch = |segments: &[Segment], visit: &mut dyn FnMut(RecordBatch) -> Result<()>| {
-            segments.iter().try_for_each(|segment| match self.stored.scan(segment, &self.table.key, None, |batch, _| visit(batch)) {
-                Err(error) if error.kind() == ErrorKind::Damaged => Ok(()),
-                outcome => outcome,
+            segments.iter().try_for_each(|segment| {
+                match self.stored.scan(segment, &self.table.key, None, |batch, _| visit(batch)) {
+                    Err(error) if error.kind() == ErrorKind::Damaged => Ok(()),
+                    outcome => outcome,
+                }
             })
         };
         let (mut known, mut beyond) = (RowIdMap::default(), Vec::new());
-        each_batch(others, &mut |batch| row_ids(batch.columns()).map(|ids| known.extend(ids.into_iter().map(|id| (id, ())))))?;
+        each_batch(others, &mut |batch| {
+            row_ids(batch.columns()).map(|ids| known.extend(ids.into_iter().map(|id| (id, ()))))
+        })?;
         each_batch(segments, &mut |batch| {
             beyond.push(keep_rows(&batch, row_ids(batch.columns())?.iter().map(|id| !known.contains_key(id)))?);
             Ok(())
@@ -184,8 +208,17 @@ impl Work<'_> {
     /// into them, and fetches the rows that moved out of them into others.
     pub fn follow_moves(&mut self, reloaded: &[usize], old: &[Partition]) -> Result<()> {
         let is_kept = |at: usize| reloaded.binary_search(&at).is_err();
-        let kept: Vec<_> = self.table.partitions.iter().enumerate().filter(|(at, _)| is_kept(*at)).map(|(_, partition)| partition.span).collect();
-        let Some(axis) = self.axis.as_ref().filter(|_| !self.table.key.is_empty() && !kept.is_empty()) else { return Ok(()) };
+        let kept: Vec<_> = self
+            .table
+            .partitions
+            .iter()
+            .enumerate()
+            .filter(|(at, _)| is_kept(*at))
+            .map(|(_, partition)| partition.span)
+            .collect();
+        let Some(axis) = self.axis.as_ref().filter(|_| !self.table.key.is_empty() && !kept.is_empty()) else {
+            return Ok(());
+        };
         let new: Vec<&Partition> = reloaded.iter().map(|at| &self.table.partitions[*at]).collect();
         let old: Vec<&Partition> = old.iter().collect();
         let beyond = |these: &[&Partition], those: &[&Partition]| {

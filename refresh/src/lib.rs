@@ -8,7 +8,6 @@ mod edit;
 mod guard;
 mod keys;
 mod load;
-mod parallel;
 mod plan;
 mod ranges;
 mod rollback;

@@ -7,17 +7,18 @@ use tidemill_model::window::Span;
 use tidemill_model::{Cancel, Result};
 use tidemill_sources::{Predicate, Read, Relation};
 use tidemill_storage::manifest::Segment;
+use tidemill_storage::parallel;
 
+use crate::Event;
 use crate::plan::Plan;
 use crate::ranges::{Axis, Router};
 use crate::table::Work;
 use crate::write::SegmentWriter;
-use crate::{Event, parallel};
 
 /// Ranges that the source is asked to estimate.
 const ESTIMATES_MAX: usize = 48;
 /// Fewer rows than this are read before a second connection is up.
-const PARALLEL_ROWS_MIN: u64 = 20_000;
+pub(crate) const PARALLEL_ROWS_MIN: u64 = 40_000;
 /// Without an index every read scans the table, which is cheap only up to here.
 const SCANNED_ROWS_MAX: u64 = 1_000_000;
 const RESUMABLE_READS: usize = 16;
@@ -52,19 +53,29 @@ pub(crate) fn is_long(plan: &Plan<'_>, relation: &Relation, spans: &[Span]) -> b
 /// if it is interrupted.
 pub(crate) fn jobs(relation: &Relation, axis: Option<&Axis>, spans: &[Span], is_long: bool) -> Result<Vec<Job>> {
     let filter = |spans: &[Span]| axis.map_or(Predicate::ALWAYS, |axis| axis.ranges(spans).predicate());
-    let job = |spans: &[Span], slice| Job { spans: spans.to_vec(), read: Read { slice, ..Read::new(0..relation.columns.len(), filter(spans)) } };
+    let job = |spans: &[Span], slice| Job {
+        spans: spans.to_vec(),
+        read: Read { slice, ..Read::new(0..relation.columns.len(), filter(spans)) },
+    };
     if spans.is_empty() {
         return Ok(Vec::new());
     }
     // An OR with NULL keeps a database from walking an index in order, so the undated rows are read alone.
     let (dated, undated) = spans.split_at(spans.partition_point(|span| *span != Span::Undated));
-    let days = |span: &Span| if let Span::Dates(range) = span { (range.end - range.start).num_days() as u64 } else { 1 };
-    let runs = |ends: Vec<usize>| [0].into_iter().chain(ends.clone()).zip(ends).map(|(start, end)| &dated[start..end]).collect::<Vec<_>>();
+    let days =
+        |span: &Span| if let Span::Dates(range) = span { (range.end - range.start).num_days() as u64 } else { 1 };
+    let runs = |ends: Vec<usize>| {
+        [0].into_iter().chain(ends.clone()).zip(ends).map(|(start, end)| &dated[start..end]).collect::<Vec<_>>()
+    };
     let ends = balanced_ends(&dated.iter().map(days).collect::<Vec<_>>(), ESTIMATES_MAX);
     let groups: Vec<Predicate> = runs(ends.clone()).into_iter().map(filter).collect();
     let Some(estimate) = (dated.len() > 1).then(|| relation.estimate(&groups)).transpose()?.flatten() else {
         let slices = relation.slices(&filter(spans))?;
-        return Ok(if slices.len() < 2 { vec![job(spans, None)] } else { slices.into_iter().map(|slice| job(spans, Some(slice))).collect() });
+        return Ok(if slices.len() < 2 {
+            vec![job(spans, None)]
+        } else {
+            slices.into_iter().map(|slice| job(spans, Some(slice))).collect()
+        });
     };
     let rows = estimate.rows.iter().fold(0_u64, |sum, rows| sum.saturating_add(*rows));
     let parts = match () {
@@ -106,7 +117,10 @@ impl Work<'_> {
         let jobs = jobs(self.relation, self.axis.as_ref(), spans, is_long)?;
         let is_sliced = jobs.iter().any(|job| job.read.slice.is_some());
         let outputs = parallel::map(&jobs, self.relation.readers, &self.options.cancel, |job, cancel| {
-            let router = self.axis.as_ref().map_or_else(|| Router::single(self.sort_column), |axis| Router::new(axis, &job.spans));
+            let router = self
+                .axis
+                .as_ref()
+                .map_or_else(|| Router::single(self.sort_column), |axis| Router::new(axis, &job.spans));
             let mut writer = SegmentWriter::new(self.writer, &self.relation.key, &router);
             self.fetch(&job.read, cancel, |batch| writer.push(batch))?;
             let mut loaded: Vec<_> = job.spans.iter().map(|span| (*span, Vec::new())).collect();

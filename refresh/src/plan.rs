@@ -44,12 +44,18 @@ pub(crate) fn chosen<'a>(model: &'a Model, options: &RefreshOptions) -> Result<V
     ];
     for (what, wanted, known) in &choices {
         if let Some(unknown) = wanted.iter().find(|name| !known.contains(&name.as_str())) {
-            return Err(Error::model(format!("the model has no {what} `{unknown}`: {}", suggestion(unknown, known.iter().copied()))));
+            return Err(Error::model(format!(
+                "the model has no {what} `{unknown}`: {}",
+                suggestion(unknown, known.iter().copied())
+            )));
         }
     }
     let takes_all = choices.iter().all(|(_, wanted, _)| wanted.is_empty());
     let matching = model.tables.iter().filter(|(name, table)| {
-        takes_all || options.tables.contains(name) || options.sources.contains(&table.source) || table.tags.iter().any(|tag| options.tags.contains(tag))
+        takes_all
+            || options.tables.contains(name)
+            || options.sources.contains(&table.source)
+            || table.tags.iter().any(|tag| options.tags.contains(tag))
     });
     Ok(matching.map(|(name, _)| name.as_str()).collect())
 }
@@ -58,7 +64,8 @@ pub(crate) fn chosen<'a>(model: &'a Model, options: &RefreshOptions) -> Result<V
 fn edited_key(old: &Table, new: &TableDef, zones: (Tz, Option<Tz>)) -> Option<&'static str> {
     let was = &old.definition;
     let column = |definition: &TableDef| definition.incremental.as_ref().map(|policy| policy.column.clone());
-    let has_times = old.columns.iter().any(|column| matches!(column.kind, ColumnType::Timestamp | ColumnType::TimestampTz));
+    let has_times =
+        old.columns.iter().any(|column| matches!(column.kind, ColumnType::Timestamp | ColumnType::TimestampTz));
     [
         ("source", was.source != new.source),
         ("from", was.from != new.from),
@@ -96,24 +103,44 @@ impl<'a> Plan<'a> {
         let afresh = match previous.map(|previous| edited_key(previous, definition, (model_zone, source_zone))) {
             None => Some("first load".to_owned()),
             Some(Some(key)) if range.is_some() => {
-                return Err(Error::model(format!("its `{key}` changed, so all of it must be reloaded; refresh without --range")));
+                return Err(Error::model(format!(
+                    "its `{key}` changed, so all of it must be reloaded; refresh without --range"
+                )));
             }
             Some(Some(key)) => Some(format!("its `{key}` changed")),
-            Some(None) => (options.load == Load::Full && range.is_none()).then(|| "a full load was asked for".to_owned()),
+            Some(None) => {
+                (options.load == Load::Full && range.is_none()).then(|| "a full load was asked for".to_owned())
+            }
         };
         let partial = repairs.map(|_| "repair").or(range.map(|_| "range"));
-        let mut plan = Self { name, definition, model_zone, source_zone, previous, afresh, partial, window: None, pieces: Vec::new(), warnings: Vec::new() };
+        let mut plan = Self {
+            name,
+            definition,
+            model_zone,
+            source_zone,
+            previous,
+            afresh,
+            partial,
+            window: None,
+            pieces: Vec::new(),
+            warnings: Vec::new(),
+        };
         let Some(policy) = &definition.incremental else {
-            plan.pieces = vec![(Span::All, if plan.afresh.is_some() || partial.is_some() { Treatment::Load } else { Treatment::Check })];
+            plan.pieces = vec![(
+                Span::All,
+                if plan.afresh.is_some() || partial.is_some() { Treatment::Load } else { Treatment::Check },
+            )];
             return Ok(plan);
         };
 
         let before = previous.and_then(|previous| previous.window);
-        let window = before.filter(|_| partial.is_some()).unwrap_or_else(|| Window::new(policy, today, before.as_ref()));
+        let window =
+            before.filter(|_| partial.is_some()).unwrap_or_else(|| Window::new(policy, today, before.as_ref()));
         if window.today > today && partial.is_none() {
             plan.warnings.push(format!("the window stays at {}, since it never moves back", window.today));
         }
-        let stored: Vec<Span> = plan.base().iter().flat_map(|base| &base.partitions).map(|partition| partition.span).collect();
+        let stored: Vec<Span> =
+            plan.base().iter().flat_map(|base| &base.partitions).map(|partition| partition.span).collect();
         let treat = |span: Span| {
             let is_stored = stored.binary_search(&span).is_ok();
             let is_named = repairs.is_some_and(|spans| spans.contains(&span))
@@ -121,7 +148,9 @@ impl<'a> Plan<'a> {
             let treatment = match () {
                 () if partial.is_some() && !is_named => is_stored.then_some(Treatment::Keep)?,
                 () if partial.is_some() || !is_stored => Treatment::Load,
-                () if window.is_archive(&span) && before.is_some_and(|before| before.is_archive(&span)) => Treatment::Keep,
+                () if window.is_archive(&span) && before.is_some_and(|before| before.is_archive(&span)) => {
+                    Treatment::Keep
+                }
                 () => Treatment::Check,
             };
             Some((span, treatment))
@@ -130,7 +159,8 @@ impl<'a> Plan<'a> {
         plan.window = Some(window);
         if let Some(range) = range.filter(|_| plan.spans(Treatment::Load).is_empty()) {
             let (start, end) = (window.archive_start, window.import_end);
-            plan.warnings.push(format!("{}..{} touches no partition of its window, {start}..{end}", range.start, range.end));
+            plan.warnings
+                .push(format!("{}..{} touches no partition of its window, {start}..{end}", range.start, range.end));
         }
         Ok(plan)
     }

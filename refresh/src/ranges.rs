@@ -37,7 +37,12 @@ impl Ranges {
 
     pub fn predicate(&self) -> Predicate {
         let ranges = self.intervals.iter().map(|(from, to)| {
-            Predicate::range(self.column, &self.kind, Some(*from).filter(|from| *from > i64::MIN), Some(*to).filter(|to| *to < i64::MAX))
+            Predicate::range(
+                self.column,
+                &self.kind,
+                Some(*from).filter(|from| *from > i64::MIN),
+                Some(*to).filter(|to| *to < i64::MAX),
+            )
         });
         if self.nulls && self.intervals == [UNBOUNDED] {
             return Predicate::ALWAYS;
@@ -117,7 +122,11 @@ impl Router {
     /// `spans` are in order.
     pub fn new(axis: &Axis, spans: &[Span]) -> Self {
         let targets = spans.iter().enumerate().filter_map(|(at, span)| Some((axis.interval(span)?, at)));
-        Self { column: Some(axis.column), targets: targets.collect(), undated: spans.iter().position(|span| *span == Span::Undated) }
+        Self {
+            column: Some(axis.column),
+            targets: targets.collect(),
+            undated: spans.iter().position(|span| *span == Span::Undated),
+        }
     }
 
     fn nearest_target(&self, value: i64) -> Option<&(Interval, usize)> {
@@ -126,7 +135,9 @@ impl Router {
 
     pub fn route(&self, value: Option<i64>) -> Option<usize> {
         let Some(value) = value else { return self.undated };
-        self.nearest_target(value).filter(|((from, to), _)| *from <= value && (value < *to || *to == i64::MAX)).map(|(_, at)| *at)
+        self.nearest_target(value)
+            .filter(|((from, to), _)| *from <= value && (value < *to || *to == i64::MAX))
+            .map(|(_, at)| *at)
     }
 
     /// For a row that the source gave for these spans. A skipped wall time can lie just outside them.

@@ -11,10 +11,11 @@ use tidemill_sources::{Snapshot, Source};
 use tidemill_storage::Writer;
 use tidemill_storage::history::Run;
 use tidemill_storage::manifest::{Manifest, Table, Tables, Unpublished};
+use tidemill_storage::parallel;
 
 use crate::plan::{Plan, chosen};
 use crate::table::{Prepared, Shared, Work, apply_of};
-use crate::{Event, RefreshOptions, RefreshReport, Refresher, guard, parallel};
+use crate::{Event, RefreshOptions, RefreshReport, Refresher, guard};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const BACKOFF_MAX: Duration = Duration::from_secs(30);
@@ -31,8 +32,12 @@ pub(crate) fn in_table(name: &str) -> impl Fn(Error) -> Error {
 
 /// Whether queries cannot tell the two apart.
 fn reads_alike(a: &Table, b: &Table) -> bool {
-    (&a.definition, a.model_zone, a.source_zone, &a.columns, &a.key, a.window) == (&b.definition, b.model_zone, b.source_zone, &b.columns, &b.key, b.window)
-        && a.partitions.iter().map(|part| (part.span, &part.segments)).eq(b.partitions.iter().map(|part| (part.span, &part.segments)))
+    (&a.definition, a.model_zone, a.source_zone, &a.columns, &a.key, a.window)
+        == (&b.definition, b.model_zone, b.source_zone, &b.columns, &b.key, b.window)
+        && a.partitions
+            .iter()
+            .map(|part| (part.span, &part.segments))
+            .eq(b.partitions.iter().map(|part| (part.span, &part.segments)))
 }
 
 /// One snapshot of each source that is asked for.
@@ -49,7 +54,10 @@ impl<'a> Snapshots<'a> {
 
     pub fn of(&mut self, model: &Model, name: &str) -> Result<&Snapshot> {
         if !self.taken.contains_key(name) {
-            let definition = model.sources.get(name).ok_or_else(|| Error::model(format!("its source `{name}` is gone; refresh the table")))?;
+            let definition = model
+                .sources
+                .get(name)
+                .ok_or_else(|| Error::model(format!("its source `{name}` is gone; refresh the table")))?;
             let context = tidemill_sources::Context { model_zone: model.time_zone, ..self.refresher.context.clone() };
             let source = Source::new(name, definition, &context)?;
             self.taken.insert(name.to_owned(), source.snapshot(source.max_parallel_reads(), &self.options.cancel)?);
@@ -62,8 +70,13 @@ impl Refresher {
     pub(crate) fn today(&self, options: &RefreshOptions) -> Result<NaiveDate> {
         let today = (self.clock)().with_timezone(&self.model.time_zone).date_naive();
         match options.as_of {
-            Some(day) if day > today => Err(Error::model(format!("--as-of {day} lies in the future: in {} it is {today}", self.model.time_zone))),
-            Some(day) if chrono::Datelike::year(&day) < 1002 => Err(Error::model(format!("--as-of {day} is too early; give a four-digit year"))),
+            Some(day) if day > today => Err(Error::model(format!(
+                "--as-of {day} lies in the future: in {} it is {today}",
+                self.model.time_zone
+            ))),
+            Some(day) if chrono::Datelike::year(&day) < 1002 => {
+                Err(Error::model(format!("--as-of {day} is too early; give a four-digit year")))
+            }
             day => Ok(day.unwrap_or(today)),
         }
     }
@@ -90,7 +103,14 @@ impl Refresher {
         for name in names {
             *position = Some(name);
             let mut prepare = || {
-                let plan = Plan::new(&self.model, name, tables.get(name), today, options, repairs.map(|repairs| repairs[name].as_slice()))?;
+                let plan = Plan::new(
+                    &self.model,
+                    name,
+                    tables.get(name),
+                    today,
+                    options,
+                    repairs.map(|repairs| repairs[name].as_slice()),
+                )?;
                 let snapshot = snapshots.of(&self.model, &plan.definition.source)?;
                 Prepared::new(plan, snapshot, relearn.contains(name))
             };
@@ -139,21 +159,35 @@ impl Refresher {
         outcome.map(|()| report)
     }
 
-    pub(crate) fn refresh_with(&self, writer: &Writer, options: &RefreshOptions, repairs: Option<&Repairs>, report: &mut RefreshReport) -> Result<()> {
+    pub(crate) fn refresh_with(
+        &self,
+        writer: &Writer,
+        options: &RefreshOptions,
+        repairs: Option<&Repairs>,
+        report: &mut RefreshReport,
+    ) -> Result<()> {
         let version = self.store.latest()?;
         let published = version.as_ref().map(|version| &version.manifest);
         let unpublished = Mutex::new(writer.unpublished(published.map_or(0, |manifest| manifest.number))?);
         let mut before = published.map(|manifest| manifest.tables.clone()).unwrap_or_default();
         before.extend(unpublished.lock().checked.clone());
-        let removed: Vec<String> = before.keys().filter(|name| !self.model.tables.contains_key(*name)).cloned().collect();
+        let removed: Vec<String> =
+            before.keys().filter(|name| !self.model.tables.contains_key(*name)).cloned().collect();
         for name in removed {
-            before.remove(&name).filter(|_| !options.discard_archive).map_or(Ok(()), |table| guard::check_removal(&table).map_err(in_table(&name)))?;
+            before
+                .remove(&name)
+                .filter(|_| !options.discard_archive)
+                .map_or(Ok(()), |table| guard::check_removal(&table).map_err(in_table(&name)))?;
         }
 
         let (mut relearn, mut failures) = (BTreeSet::new(), 0);
         let mut tables = loop {
             let (mut position, retried) = (None, report.warnings.clone());
-            let attempt = Attempt { refresher: self, shared: Shared { writer, options, now: (self.clock)() }, unpublished: &unpublished };
+            let attempt = Attempt {
+                refresher: self,
+                shared: Shared { writer, options, now: (self.clock)() },
+                unpublished: &unpublished,
+            };
             let outcome = self.prepare(options, &before, repairs, &relearn, &mut position);
             let error = match outcome.and_then(|prepared| attempt.run(&prepared, &before, &mut position, report)) {
                 Ok(tables) => break tables,
@@ -177,7 +211,9 @@ impl Refresher {
         options.cancel.check()?;
         let base = unpublished.into_inner().base;
         let is_unchanged = |manifest: &&Manifest| {
-            manifest.model == self.model && manifest.tables.keys().eq(tables.keys()) && manifest.tables.values().zip(tables.values()).all(|(old, new)| reads_alike(old, new))
+            manifest.model == self.model
+                && manifest.tables.keys().eq(tables.keys())
+                && manifest.tables.values().zip(tables.values()).all(|(old, new)| reads_alike(old, new))
         };
         if let Some(published) = published.filter(is_unchanged) {
             tables.retain(|name, table| published.tables[name] != *table);
@@ -185,7 +221,13 @@ impl Refresher {
         }
         writer.settle_version(&mut tables)?;
         options.cancel.check()?;
-        writer.commit(&Manifest { number: base + 1, created_at: (self.clock)(), restores: None, model: self.model.clone(), tables })?;
+        writer.commit(&Manifest {
+            number: base + 1,
+            created_at: (self.clock)(),
+            restores: None,
+            model: self.model.clone(),
+            tables,
+        })?;
         report.version = Some(base + 1);
         Ok(())
     }
@@ -206,7 +248,13 @@ struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    fn run<'p>(&self, prepared: &[Prepared<'p>], before: &Tables, position: &mut Position<'p>, report: &mut RefreshReport) -> Result<Tables> {
+    fn run<'p>(
+        &self,
+        prepared: &[Prepared<'p>],
+        before: &Tables,
+        position: &mut Position<'p>,
+        report: &mut RefreshReport,
+    ) -> Result<Tables> {
         let Shared { writer, options, .. } = self.shared;
         let mut tables = before.clone();
         for prepared in prepared {
@@ -219,9 +267,14 @@ impl Attempt<'_> {
                 writer.save_unpublished(&unpublished)
             };
             let interrupted = self.unpublished.lock().interrupted.get(name).cloned();
-            let apply = apply_of(&prepared.plan, &self.refresher.model.sources[&prepared.plan.definition.source], options.load);
-            let mut refreshed = Work::new(self.shared, prepared, interrupted, &checkpoint).run(apply).map_err(in_table(name))?;
-            refreshed.warnings.into_iter().for_each(|warning| warn(options, report, format!("table `{name}`: {warning}")));
+            let apply =
+                apply_of(&prepared.plan, &self.refresher.model.sources[&prepared.plan.definition.source], options.load);
+            let mut refreshed =
+                Work::new(self.shared, prepared, interrupted, &checkpoint).run(apply).map_err(in_table(name))?;
+            refreshed
+                .warnings
+                .into_iter()
+                .for_each(|warning| warn(options, report, format!("table `{name}`: {warning}")));
             tables.insert(name.to_owned(), refreshed.table);
             if writer.is_crowded() {
                 writer.settle(tables.values_mut().flat_map(Table::segments_mut))?;

@@ -113,7 +113,9 @@ impl Stored {
 
     /// Visits one column's values `within` some ranges of it.
     pub fn values(&self, segment: &Segment, within: &Ranges, mut visit: impl FnMut(Option<i64>)) -> Result<()> {
-        self.scan(segment, &[within.column], Some(within), |batch, _| optional_ints(batch.column(0)).map(|values| values.for_each(&mut visit)))
+        self.scan(segment, &[within.column], Some(within), |batch, _| {
+            optional_ints(batch.column(0)).map(|values| values.for_each(&mut visit))
+        })
     }
 
     pub fn count<'a>(&self, segments: impl IntoIterator<Item = &'a Segment>, within: &Ranges) -> Result<u64> {
@@ -148,7 +150,8 @@ impl Stored {
         if rows(old) != rows(new) || self.verify(old).is_err() {
             return Ok(false);
         }
-        let same_bytes = old.len() == new.len() && old.iter().zip(new).all(|(old, new)| old.deleted.is_none() && old.chunks == new.chunks);
+        let same_bytes = old.len() == new.len()
+            && old.iter().zip(new).all(|(old, new)| old.deleted.is_none() && old.chunks == new.chunks);
         Ok(same_bytes || self.content(old)? == self.content(new)?)
     }
 }

@@ -11,12 +11,13 @@ use tidemill_sources::{Known, Predicate, Probe, Relation, Snapshot};
 use tidemill_storage::Writer;
 use tidemill_storage::history::TableReport;
 use tidemill_storage::manifest::{Fingerprint, Partition, Proof, Segment, Table};
+use tidemill_storage::parallel;
 
 use crate::plan::{Plan, Treatment};
 use crate::ranges::{Axis, Ranges};
 use crate::stored::Stored;
 use crate::watermark::Marked;
-use crate::{Load, RefreshOptions, parallel};
+use crate::{Load, RefreshOptions};
 
 /// A table's plan, matched to its source.
 pub(crate) struct Prepared<'a> {
@@ -29,7 +30,11 @@ pub(crate) struct Prepared<'a> {
 
 impl<'a> Prepared<'a> {
     pub fn new(plan: Plan<'a>, snapshot: &Snapshot, relearn: bool) -> Result<Self> {
-        let known = plan.base().map_or(Known::default(), |base| Known { columns: &base.columns, notes: Some(&base.source_notes), relearn });
+        let known = plan.base().map_or(Known::default(), |base| Known {
+            columns: &base.columns,
+            notes: Some(&base.source_notes),
+            relearn,
+        });
         let relation = snapshot.relation(plan.definition, known)?;
         let ordered = |key: &str, name: &String| {
             let column = find_column(&relation.columns, name).map_err(|error| error.within(format_args!("`{key}`")))?;
@@ -42,8 +47,11 @@ impl<'a> Prepared<'a> {
         };
         let policy = plan.definition.incremental.as_ref();
         let column = policy.map(|policy| ordered("column", &policy.column)).transpose()?;
-        let detected = policy.and_then(|policy| policy.detect_changes.as_ref()).map(|name| ordered("detect_changes", name));
-        let stamp = detected.or_else(|| plan.definition.watermark.as_ref().map(|name| ordered("watermark", name))).transpose()?;
+        let detected =
+            policy.and_then(|policy| policy.detect_changes.as_ref()).map(|name| ordered("detect_changes", name));
+        let stamp = detected
+            .or_else(|| plan.definition.watermark.as_ref().map(|name| ordered("watermark", name)))
+            .transpose()?;
         let axis = column.map(|column| Axis { columns: relation.columns.clone(), column, zone: plan.model_zone });
         Ok(Self { plan, relation, axis, stamp })
     }
@@ -51,14 +59,20 @@ impl<'a> Prepared<'a> {
 
 /// The columns that a fingerprint hashes: the key and the stamp, or else the whole row.
 pub(crate) fn hashed_with(relation: &Relation, stamp: usize) -> Vec<usize> {
-    if relation.key.is_empty() { (0..relation.columns.len()).collect() } else { relation.key.iter().copied().chain([stamp]).collect() }
+    if relation.key.is_empty() {
+        (0..relation.columns.len()).collect()
+    } else {
+        relation.key.iter().copied().chain([stamp]).collect()
+    }
 }
 
 /// What a watermark load does with the rows that it reads.
 pub(crate) fn apply_of(plan: &Plan<'_>, source: &SourceDef, load: Load) -> Apply {
     match load {
         Load::Quick => plan.definition.on_quick.or(source.on_quick).unwrap_or(Apply::AddOnly),
-        Load::Incremental | Load::Full => plan.definition.on_incremental.or(source.on_incremental).unwrap_or(Apply::AddAndUpdate),
+        Load::Incremental | Load::Full => {
+            plan.definition.on_incremental.or(source.on_incremental).unwrap_or(Apply::AddAndUpdate)
+        }
     }
 }
 
@@ -115,7 +129,10 @@ impl<'a> Work<'a> {
             partitions: Vec::new(),
             watermark: None,
             // A partial run leaves changed files for the next one to find.
-            source_notes: plan.base().filter(|_| plan.partial.is_some()).map_or_else(|| relation.notes(), |base| base.source_notes.clone()),
+            source_notes: plan
+                .base()
+                .filter(|_| plan.partial.is_some())
+                .map_or_else(|| relation.notes(), |base| base.source_notes.clone()),
         };
         Self {
             writer,
@@ -151,21 +168,38 @@ impl<'a> Work<'a> {
 
     pub fn has_changed(&self, partition: &Partition) -> bool {
         let before = self.plan.previous.map_or(&[][..], |previous| &previous.partitions);
-        before.binary_search_by_key(&partition.span, |old| old.span).ok().is_none_or(|at| before[at].segments != partition.segments)
+        before
+            .binary_search_by_key(&partition.span, |old| old.span)
+            .ok()
+            .is_none_or(|at| before[at].segments != partition.segments)
     }
 
     /// Whether the source is files, and they are those that the last complete look saw.
     pub fn files_are_unchanged(&self) -> bool {
-        let is_complete = |table: &Table| table.watermark.iter().all(|marks| marks.nulls.complete && marks.ranges.iter().all(|range| range.checked.complete));
-        self.relation.is_files() && self.plan.partial.is_none() && self.plan.base().is_some_and(|base| base.source_notes == self.table.source_notes && is_complete(base))
+        let is_complete = |table: &Table| {
+            table
+                .watermark
+                .iter()
+                .all(|marks| marks.nulls.complete && marks.ranges.iter().all(|range| range.checked.complete))
+        };
+        self.relation.is_files()
+            && self.plan.partial.is_none()
+            && self.plan.base().is_some_and(|base| base.source_notes == self.table.source_notes && is_complete(base))
     }
 
     /// The fingerprints of stored rows, in the buckets of `probe`.
-    pub fn fingerprints(&self, segments: &[&Segment], probe: &Probe, within: Option<&Ranges>) -> Result<Vec<Fingerprint>> {
+    pub fn fingerprints(
+        &self,
+        segments: &[&Segment],
+        probe: &Probe,
+        within: Option<&Ranges>,
+    ) -> Result<Vec<Fingerprint>> {
         let columns: Vec<usize> = [probe.column].into_iter().chain(probe.hashed.iter().copied()).collect();
         let mut found = vec![Fingerprint::default(); probe.buckets()];
         for segment in segments {
-            self.stored.scan(segment, &columns, within, |batch, _| self.relation.add_fingerprints(probe, &batch, &mut found))?;
+            self.stored.scan(segment, &columns, within, |batch, _| {
+                self.relation.add_fingerprints(probe, &batch, &mut found)
+            })?;
         }
         Ok(found)
     }
@@ -186,21 +220,39 @@ impl<'a> Work<'a> {
     /// no piece, and whose rows may now belong to others.
     fn lay_out(&mut self) -> Result<Vec<Partition>> {
         let has_policy = self.axis.is_some() || self.stamp.is_some();
-        let is_alike = |old: &Table| Stored::new(&self.writer.files, &old.columns).schema == self.stored.schema && old.key == self.table.key;
+        let is_alike = |old: &Table| {
+            Stored::new(&self.writer.files, &old.columns).schema == self.stored.schema && old.key == self.table.key
+        };
         // A table that is reloaded whole keeps its segments only to find that they have not changed.
         let base = match self.plan.base() {
             Some(base) if has_policy => Some(self.conformed(base)?),
             _ => self.plan.previous.filter(|previous| is_alike(previous)).cloned(),
         };
-        let mut stored: BTreeMap<Span, Partition> = base.iter().flat_map(|base| &base.partitions).map(|partition| (partition.span, partition.clone())).collect();
-        self.table.partitions = self.plan.pieces.iter().map(|(span, _)| stored.remove(span).unwrap_or_else(|| self.empty_partition(*span))).collect();
-        let detection = |table: &Table| table.definition.incremental.as_ref().map(|policy| (policy.detect_changes.clone(), policy.poll.clone()));
-        match base.filter(|base| self.plan.afresh.is_none() && base.key == self.table.key && detection(base) == detection(&self.table)) {
+        let mut stored: BTreeMap<Span, Partition> = base
+            .iter()
+            .flat_map(|base| &base.partitions)
+            .map(|partition| (partition.span, partition.clone()))
+            .collect();
+        self.table.partitions = self
+            .plan
+            .pieces
+            .iter()
+            .map(|(span, _)| stored.remove(span).unwrap_or_else(|| self.empty_partition(*span)))
+            .collect();
+        let detection = |table: &Table| {
+            table.definition.incremental.as_ref().map(|policy| (policy.detect_changes.clone(), policy.poll.clone()))
+        };
+        match base.filter(|base| {
+            self.plan.afresh.is_none() && base.key == self.table.key && detection(base) == detection(&self.table)
+        }) {
             Some(base) => self.table.watermark = base.watermark,
             None => self.table.partitions.iter_mut().for_each(|partition| partition.proof = None),
         }
         let start = self.plan.window.map(|window| window.archive_start);
-        Ok(stored.into_values().filter(|partition| partition.span.dates().is_none_or(|days| Some(days.end) > start)).collect())
+        Ok(stored
+            .into_values()
+            .filter(|partition| partition.span.dates().is_none_or(|days| Some(days.end) > start))
+            .collect())
     }
 
     fn load_whole(&mut self) -> Result<()> {
@@ -219,7 +271,11 @@ impl<'a> Work<'a> {
                 return Ok(("skipped", UNCHANGED.to_owned()));
             }
             self.load_whole()?;
-            let reason = if mark.is_some() { "its files changed, and it has no incremental policy" } else { "it has no incremental policy" };
+            let reason = if mark.is_some() {
+                "its files changed, and it has no incremental policy"
+            } else {
+                "it has no incremental policy"
+            };
             self.table.partitions[0].proof = mark;
             return Ok(("full", if may_skip { reason.to_owned() } else { String::new() }));
         };
@@ -230,7 +286,10 @@ impl<'a> Work<'a> {
                 self.advance_watermark(&marked, watermark)?;
                 let how = if apply == Apply::AddOnly { "added" } else { "added and updated" };
                 let action = if self.options.load == Load::Quick { "quick" } else { "incremental" };
-                Ok((action, if self.rows_read() == 0 { "no new rows".to_owned() } else { format!("rows {how} by watermark") }))
+                Ok((
+                    action,
+                    if self.rows_read() == 0 { "no new rows".to_owned() } else { format!("rows {how} by watermark") },
+                ))
             }
             None => {
                 self.load_whole()?;
@@ -259,14 +318,24 @@ impl<'a> Work<'a> {
         let old = self.plan.previous.map_or(&[][..], |previous| &previous.partitions);
         let listed = || self.table.partitions.iter().filter(|partition| partition.is_listed());
         let gone = old.iter().filter(|old| old.is_listed() && !listed().any(|new| new.span.contains(&old.span)));
-        report.partitions_changed = (listed().filter(|partition| self.has_changed(partition)).count() + gone.count()) as u64;
+        report.partitions_changed =
+            (listed().filter(|partition| self.has_changed(partition)).count() + gone.count()) as u64;
         report.rows_read = self.rows_read();
         let is_idle = action != "direct" && action != "full" && report.rows_read == 0 && report.partitions_changed == 0;
         report.action = self.plan.partial.unwrap_or(if is_idle { "skipped" } else { action }).to_owned();
-        report.reason = self.plan.afresh.iter().chain(Some(&reason).filter(|reason| !reason.is_empty())).cloned().collect::<Vec<_>>().join("; ");
+        report.reason = self
+            .plan
+            .afresh
+            .iter()
+            .chain(Some(&reason).filter(|reason| !reason.is_empty()))
+            .cloned()
+            .collect::<Vec<_>>()
+            .join("; ");
 
         let mut warnings = [self.plan.warnings.clone(), self.relation.warnings.clone()].concat();
-        for (column, count) in self.table.columns.iter().zip(self.replaced_values.into_inner()).filter(|(_, count)| *count > 0) {
+        for (column, count) in
+            self.table.columns.iter().zip(self.replaced_values.into_inner()).filter(|(_, count)| *count > 0)
+        {
             let what = match column.kind {
                 ColumnType::Decimal { .. } => "NaN or infinite values are stored as NULL",
                 _ => "values past the calendar's or the day's ends are stored as the first or last that there is",
@@ -274,7 +343,10 @@ impl<'a> Work<'a> {
             warnings.push(format!("column `{}`: {count} {what}", column.name));
         }
         if let Some(window) = self.plan.window.filter(|_| self.plan.afresh.is_some() && self.table.rows() == 0) {
-            warnings.push(format!("the source has no rows from {} on; for older data, lengthen `archive` or use --as-of", window.archive_start));
+            warnings.push(format!(
+                "the source has no rows from {} on; for older data, lengthen `archive` or use --as-of",
+                window.archive_start
+            ));
         }
         Ok(Refreshed { table: self.table, report, warnings })
     }

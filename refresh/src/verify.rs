@@ -6,13 +6,14 @@ use tidemill_model::{Cancel, ErrorKind, Result, find_column};
 use tidemill_sources::{Known, Predicate, Read, Relation};
 use tidemill_storage::Version;
 use tidemill_storage::manifest::{Partition, Table};
+use tidemill_storage::parallel;
 use tidemill_storage::row_id::{RowIdMap, row_ids};
 use tidemill_storage::values::optional_ints;
 
 use crate::ranges::{Axis, Router};
 use crate::run::{Repairs, Snapshots, in_table};
 use crate::stored::{Content, Stored, project};
-use crate::{Event, RefreshOptions, RefreshReport, Refresher, load, parallel, plan};
+use crate::{Event, RefreshOptions, RefreshReport, Refresher, load, plan};
 
 /// How a partition compares with its source.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -98,7 +99,9 @@ impl Comparison<'_> {
             self.read(&job.read, cancel, |batch| {
                 let ids = row_ids(batch.columns())?;
                 match router.as_ref().zip(self.axis.as_ref()) {
-                    Some((router, axis)) => optional_ints(batch.column(axis.column))?.zip(ids).for_each(|(day, id)| contents[router.nearest(day)].add(id)),
+                    Some((router, axis)) => optional_ints(batch.column(axis.column))?
+                        .zip(ids)
+                        .for_each(|(day, id)| contents[router.nearest(day)].add(id)),
                     None => ids.into_iter().for_each(|id| contents[0].add(id)),
                 }
                 Ok(())
@@ -106,7 +109,9 @@ impl Comparison<'_> {
             Ok(contents)
         })?;
         let mut contents = vec![Content::default(); spans.len()];
-        parts.into_iter().for_each(|part| contents.iter_mut().zip(part).for_each(|(content, more)| content.merge(more)));
+        parts
+            .into_iter()
+            .for_each(|part| contents.iter_mut().zip(part).for_each(|(content, more)| content.merge(more)));
         Ok(contents)
     }
 
@@ -115,13 +120,16 @@ impl Comparison<'_> {
         let columns = self.stored.all_columns();
         let identities = |batch: &RecordBatch| -> Result<_> {
             let contents = row_ids(batch.columns())?;
-            let keys = if self.table.key.is_empty() { contents.clone() } else { row_ids(&project(batch, &self.table.key))? };
+            let keys =
+                if self.table.key.is_empty() { contents.clone() } else { row_ids(&project(batch, &self.table.key))? };
             Ok(keys.into_iter().zip(contents))
         };
         let mut unmatched = RowIdMap::<(u64, u64)>::default();
         for segment in &partition.segments {
             self.stored.scan(segment, &columns, None, |batch, _| {
-                identities(&batch).map(|rows| rows.for_each(|(key, content)| unmatched.entry(key).or_insert((content as u64, 0)).1 += 1))
+                identities(&batch).map(|rows| {
+                    rows.for_each(|(key, content)| unmatched.entry(key).or_insert((content as u64, 0)).1 += 1)
+                })
             })?;
         }
         let filter = self.axis.as_ref().map_or(Predicate::ALWAYS, |axis| axis.ranges([&partition.span]).predicate());
@@ -162,11 +170,14 @@ impl Comparison<'_> {
                 Ok(stored) if stored == *source => {}
                 Ok(_) => {
                     self.count_differences(partition, &mut finding)?;
-                    let keeps_purged = self.table.is_archive(&partition.span) || self.table.definition.watermark.is_some();
+                    let keeps_purged =
+                        self.table.is_archive(&partition.span) || self.table.definition.watermark.is_some();
                     let is_purged = keeps_purged && finding.missing_rows + finding.changed_rows == 0;
                     finding.status = if is_purged { Status::Purged } else { Status::Differs };
                 }
-                Err(error) if error.kind() == ErrorKind::Damaged => (finding.status, finding.detail) = (Status::Damaged, Some(error.to_string())),
+                Err(error) if error.kind() == ErrorKind::Damaged => {
+                    (finding.status, finding.detail) = (Status::Damaged, Some(error.to_string()))
+                }
                 Err(error) => return Err(error),
             }
             Ok(finding)
@@ -182,9 +193,16 @@ impl Refresher {
             options.tell(Event::Table(name));
             let mut compare = || {
                 let known = Known { columns: &table.columns, notes: Some(&table.source_notes), relearn: true };
-                let relation = snapshots.of(&manifest.model, &table.definition.source)?.relation(&table.definition, known)?;
-                let column = table.definition.incremental.as_ref().map(|policy| find_column(&relation.columns, &policy.column)).transpose()?;
-                let axis = column.map(|column| Axis { columns: relation.columns.clone(), column, zone: table.model_zone });
+                let relation =
+                    snapshots.of(&manifest.model, &table.definition.source)?.relation(&table.definition, known)?;
+                let column = table
+                    .definition
+                    .incremental
+                    .as_ref()
+                    .map(|policy| find_column(&relation.columns, &policy.column))
+                    .transpose()?;
+                let axis =
+                    column.map(|column| Axis { columns: relation.columns.clone(), column, zone: table.model_zone });
                 let stored = Stored::new(&version.files, &table.columns).cast_to(&relation.columns);
                 Comparison { table, relation, axis, stored, options }.findings(name)
             };
@@ -205,14 +223,22 @@ impl Refresher {
         if !repair || repairs.is_empty() {
             return Ok(Verification { findings, repair: None });
         }
-        let options = RefreshOptions { discard_archive: options.discard_archive, cancel: options.cancel.clone(), progress: options.progress.clone(), ..RefreshOptions::default() };
+        let options = RefreshOptions {
+            discard_archive: options.discard_archive,
+            cancel: options.cancel.clone(),
+            progress: options.progress.clone(),
+            ..RefreshOptions::default()
+        };
         let report = self.recorded("repair", &options, |writer, report| {
             let manifest = latest()?.manifest;
             let mut model = manifest.model;
             manifest.tables.into_iter().for_each(|(name, table)| drop(model.tables.insert(name, table.definition)));
             Self { model, ..self.clone() }.refresh_with(writer, &options, Some(&repairs), report)
         })?;
-        findings.iter_mut().filter(|finding| finding.needs_repair()).for_each(|finding| finding.status = Status::Repaired);
+        findings
+            .iter_mut()
+            .filter(|finding| finding.needs_repair())
+            .for_each(|finding| finding.status = Status::Repaired);
         Ok(Verification { findings, repair: Some(report) })
     }
 }

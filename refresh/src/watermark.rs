@@ -14,6 +14,7 @@ use tidemill_storage::row_id::{RowIdMap, row_ids};
 use tidemill_storage::values::optional_ints;
 
 use crate::keys::Place;
+use crate::load::PARALLEL_ROWS_MIN;
 use crate::ranges::{Interval, Ranges, UNBOUNDED};
 use crate::table::{Work, hashed_with};
 
@@ -38,14 +39,25 @@ impl Marked {
 
     /// A probe whose buckets are `intervals`, which adjoin, and then NULL.
     fn probe(&self, relation: &Relation, intervals: &[Interval], with_nulls: bool) -> Probe {
-        let marks = Ranges::new(&relation.columns, self.column, intervals.iter().copied().map(Some).chain(with_nulls.then_some(None)));
+        let marks = Ranges::new(
+            &relation.columns,
+            self.column,
+            intervals.iter().copied().map(Some).chain(with_nulls.then_some(None)),
+        );
         let cuts = intervals.iter().skip(1).map(|(from, _)| *from).collect();
-        Probe { filter: self.within_scope(&marks), column: self.column, cuts, hashed: hashed_with(relation, self.column) }
+        Probe {
+            filter: self.within_scope(&marks),
+            column: self.column,
+            cuts,
+            hashed: hashed_with(relation, self.column),
+            is_large: false,
+        }
     }
 
     /// The probe that checks every remembered range.
     pub fn probe_of(&self, relation: &Relation, watermark: &Watermark) -> Probe {
-        self.probe(relation, &intervals(&watermark.ranges), true)
+        let rows: u64 = watermark.ranges.iter().map(|range| range.checked.fingerprint.rows).sum();
+        Probe { is_large: rows >= PARALLEL_ROWS_MIN, ..self.probe(relation, &intervals(&watermark.ranges), true) }
     }
 }
 
@@ -69,12 +81,16 @@ impl Work<'_> {
     pub fn fresh_stamps(&self, column: usize) -> Result<Vec<(usize, i64)>> {
         let Some(clock) = self.relation.clock_as(column) else { return Ok(Vec::new()) };
         let coarsest = if self.table.columns[column].kind == ColumnType::Date { 1 } else { MICROS_PER_SECOND };
-        let resolution = |stamp: i64| std::iter::successors(Some(coarsest), |unit| Some(unit / 10)).find(|unit| stamp % unit == 0).unwrap_or(1);
+        let resolution = |stamp: i64| {
+            std::iter::successors(Some(coarsest), |unit| Some(unit / 10)).find(|unit| stamp % unit == 0).unwrap_or(1)
+        };
         let (near, mut fresh) = (self.marks(column, [Some((clock - coarsest, clock + coarsest))]), Vec::new());
         for (at, partition) in self.table.partitions.iter().enumerate() {
             for segment in &partition.segments {
                 self.stored.values(segment, &near, |stamp| {
-                    fresh.extend(stamp.filter(|stamp| (stamp - clock).abs() < resolution(*stamp)).map(|stamp| (at, stamp)));
+                    fresh.extend(
+                        stamp.filter(|stamp| (stamp - clock).abs() < resolution(*stamp)).map(|stamp| (at, stamp)),
+                    );
                 })?;
             }
         }
@@ -97,7 +113,11 @@ impl Work<'_> {
     /// Values that cut the stored marks within `interval` into parts of about equal size.
     fn even_cuts(&self, column: usize, interval: Interval) -> Result<Vec<i64>> {
         let (within, mut sample) = (self.marks(column, [Some(interval)]), Vec::new());
-        for segment in self.table.segments().filter(|segment| segment.rows as usize > BLOCK_ROWS && within.may_meet(&segment.chunks[column])) {
+        for segment in self
+            .table
+            .segments()
+            .filter(|segment| segment.rows as usize > BLOCK_ROWS && within.may_meet(&segment.chunks[column]))
+        {
             let firsts = Picks::of_rows(&(0..segment.rows).step_by(BLOCK_ROWS).collect::<Vec<_>>());
             sample.extend(optional_ints(&self.stored.reader(segment).chunk(column)?.decode(&firsts)?)?.flatten());
         }
@@ -109,7 +129,12 @@ impl Work<'_> {
 
     /// Moves the mark up to what is now stored, by cutting the open range. Returns the new ranges and,
     /// if it had to ask the source, the fingerprint of the NULLs.
-    fn cut_open_range(&self, marked: &Marked, open: MarkRange, is_known: bool) -> Result<(Vec<MarkRange>, Fingerprint)> {
+    fn cut_open_range(
+        &self,
+        marked: &Marked,
+        open: MarkRange,
+        is_known: bool,
+    ) -> Result<(Vec<MarkRange>, Fingerprint)> {
         let mut from = open.from.unwrap_or(i64::MIN);
         let mark = self.greatest_mark(marked.column, from)?;
         let mut cuts = Vec::new();
@@ -128,7 +153,8 @@ impl Work<'_> {
         }
         cuts.insert(0, from);
         cuts.dedup();
-        let range = |from: &i64| MarkRange { from: Some(*from).filter(|from| *from > i64::MIN), read_at: self.now, ..open };
+        let range =
+            |from: &i64| MarkRange { from: Some(*from).filter(|from| *from > i64::MIN), read_at: self.now, ..open };
         let mut ranges: Vec<MarkRange> = cuts.iter().map(range).collect();
         if is_known && open.checked.fingerprint.rows == 0 {
             return Ok((ranges, Fingerprint::default()));
@@ -140,7 +166,8 @@ impl Work<'_> {
 
     /// Keeps the ranges that hold a fresh stamp open for another read.
     fn set_watermark(&mut self, marked: &Marked, mut watermark: Watermark) -> Result<()> {
-        let in_scope = |partition: usize| marked.scope.is_none() || self.table.is_archive(&self.table.partitions[partition].span);
+        let in_scope =
+            |partition: usize| marked.scope.is_none() || self.table.is_archive(&self.table.partitions[partition].span);
         for (_, stamp) in self.fresh_stamps(marked.column)?.into_iter().filter(|(partition, _)| in_scope(*partition)) {
             let range = watermark.ranges.iter_mut().rfind(|range| range.from <= Some(stamp));
             range.into_iter().for_each(|range| range.checked.complete = false);
@@ -152,14 +179,28 @@ impl Work<'_> {
     /// Starts the rule on a table that has just been read whole.
     pub fn start_watermark(&mut self, marked: &Marked) -> Result<()> {
         let checked = Checked { fingerprint: Fingerprint::default(), complete: true };
-        let (ranges, nulls) = self.cut_open_range(marked, MarkRange { from: None, read_at: self.now, checked }, false)?;
+        let (ranges, nulls) =
+            self.cut_open_range(marked, MarkRange { from: None, read_at: self.now, checked }, false)?;
         self.set_watermark(marked, Watermark { ranges, nulls: Checked { fingerprint: nulls, ..checked } })
     }
 
     /// The fingerprints of the stored rows within `parts`, in the buckets of `probe`.
-    fn stored_fingerprints(&self, marked: &Marked, probe: &Probe, parts: impl Iterator<Item = Option<Interval>>) -> Result<Vec<Fingerprint>> {
-        let in_scope = self.table.partitions.iter().filter(|partition| marked.scope.is_none() || self.table.is_archive(&partition.span));
-        self.fingerprints(&in_scope.flat_map(|partition| &partition.segments).collect::<Vec<_>>(), probe, Some(&self.marks(marked.column, parts)))
+    fn stored_fingerprints(
+        &self,
+        marked: &Marked,
+        probe: &Probe,
+        parts: impl Iterator<Item = Option<Interval>>,
+    ) -> Result<Vec<Fingerprint>> {
+        let in_scope = self
+            .table
+            .partitions
+            .iter()
+            .filter(|partition| marked.scope.is_none() || self.table.is_archive(&partition.span));
+        self.fingerprints(
+            &in_scope.flat_map(|partition| &partition.segments).collect::<Vec<_>>(),
+            probe,
+            Some(&self.marks(marked.column, parts)),
+        )
     }
 
     fn reread(&mut self, marked: &Marked, parts: &[Option<Interval>]) -> Result<bool> {
@@ -177,7 +218,11 @@ impl Work<'_> {
         let (nulls, mut unseen) = (self.marks(marked.column, [None]), RowIdMap::default());
         for (at, segment) in self.table.partitions[0].segments.iter().enumerate() {
             self.stored.scan(segment, &self.table.key, Some(&nulls), |batch, rows| {
-                unseen.extend(row_ids(batch.columns())?.into_iter().zip(rows.into_iter().map(|row| Place { partition: 0, segment: at, row })));
+                unseen.extend(row_ids(batch.columns())?.into_iter().zip(rows.into_iter().map(|row| Place {
+                    partition: 0,
+                    segment: at,
+                    row,
+                })));
                 Ok(())
             })?;
         }
@@ -200,20 +245,27 @@ impl Work<'_> {
         let parts: Vec<Option<Interval>> = intervals(&ranges).into_iter().map(Some).chain([None]).collect();
         let found = self.relation.fingerprints(&probe)?;
         let open = ranges.len() - 1;
-        let mut states: Vec<&mut Checked> = ranges.iter_mut().map(|range| &mut range.checked).chain([&mut nulls]).collect();
+        let mut states: Vec<&mut Checked> =
+            ranges.iter_mut().map(|range| &mut range.checked).chain([&mut nulls]).collect();
         let must_complete = |state: &Checked| !state.complete && marked.apply == Apply::AddAndUpdate;
-        let changed: Vec<usize> = (0..parts.len()).filter(|at| states[*at].fingerprint != found[*at] || must_complete(states[*at])).collect();
+        let changed: Vec<usize> =
+            (0..parts.len()).filter(|at| states[*at].fingerprint != found[*at] || must_complete(states[*at])).collect();
         // The open range goes first: an update raises a row's mark, and once that is applied its old range agrees again.
         let (first, rest): (Vec<usize>, Vec<usize>) = changed.iter().partition(|at| **at == open);
         for stage in [first, rest] {
             let stored = self.stored_fingerprints(marked, &probe, stage.iter().map(|at| parts[*at]))?;
-            let mut differing = stage.iter().copied().filter(|at| stored[*at] != found[*at] || must_complete(states[*at])).collect::<Vec<_>>();
+            let mut differing = stage
+                .iter()
+                .copied()
+                .filter(|at| stored[*at] != found[*at] || must_complete(states[*at]))
+                .collect::<Vec<_>>();
             while !differing.is_empty() {
                 let mut rows = 0;
                 let fitting = differing.iter().take_while(|at| {
- let fits = rows < REREAD_ROWS_MAX;
- rows += found[**at].rows;
- fits });
+                    let fits = rows < REREAD_ROWS_MAX;
+                    rows += found[**at].rows;
+                    fits
+                });
                 let together: Vec<usize> = differing.drain(..fitting.count()).collect();
                 let left_out = self.reread(marked, &together.iter().map(|at| parts[*at]).collect::<Vec<_>>())?;
                 together.into_iter().for_each(|at| states[at].complete = !left_out);
@@ -225,7 +277,8 @@ impl Work<'_> {
             ranges.extend(self.cut_open_range(marked, open, true)?.0);
         }
         let lookback = TimeDelta::from_std(self.plan.definition.lookback()).unwrap_or(TimeDelta::MAX);
-        let closed = ranges.iter().take_while(|range| range.checked.complete && self.now - range.read_at >= lookback).count();
+        let closed =
+            ranges.iter().take_while(|range| range.checked.complete && self.now - range.read_at >= lookback).count();
         ranges.drain(..closed.min(ranges.len().saturating_sub(2)));
         while ranges.len() > RANGES_MAX {
             let pair_rows = |at: &usize| ranges[*at].checked.fingerprint.rows + ranges[at + 1].checked.fingerprint.rows;
@@ -233,7 +286,10 @@ impl Work<'_> {
             let MarkRange { read_at, checked, .. } = ranges.remove(lightest + 1);
             let into = &mut ranges[lightest];
             into.read_at = read_at;
-            into.checked = Checked { fingerprint: into.checked.fingerprint + checked.fingerprint, complete: into.checked.complete && checked.complete };
+            into.checked = Checked {
+                fingerprint: into.checked.fingerprint + checked.fingerprint,
+                complete: into.checked.complete && checked.complete,
+            };
         }
         self.set_watermark(marked, Watermark { ranges, nulls })
     }

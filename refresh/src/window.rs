@@ -5,19 +5,29 @@ use parking_lot::Mutex;
 use tidemill_model::window::{Span, Window};
 use tidemill_model::zone::LAST_DAY;
 use tidemill_model::{Apply, Error, Result};
-use tidemill_sources::{Probe, Relation};
+use tidemill_sources::Probe;
 use tidemill_storage::manifest::{Fingerprint, Partition, Proof, Segment, Table};
+use tidemill_storage::parallel;
 
-use crate::load::is_long;
-use crate::plan::Treatment;
+use crate::load::{PARALLEL_ROWS_MIN, is_long};
+use crate::plan::{Plan, Treatment};
 use crate::ranges::{Axis, Ranges};
 use crate::table::{Work, hashed_with};
 use crate::watermark::{Marked, unread};
 
 /// A probe that keeps `spans` apart, and each span's bucket in it.
-pub(crate) fn span_probe(axis: &Axis, spans: &[Span], hashed: Vec<usize>) -> (Probe, Vec<usize>) {
+pub(crate) fn span_probe(plan: &Plan<'_>, axis: &Axis, spans: &[Span], hashed: Vec<usize>) -> (Probe, Vec<usize>) {
     let starts: Vec<Option<i64>> = spans.iter().map(|span| axis.interval(span).map(|(from, _)| from)).collect();
-    let probe = Probe { filter: axis.ranges(spans).predicate(), column: axis.column, cuts: starts.iter().flatten().copied().collect(), hashed };
+    let stored =
+        plan.base().map(|base| base.partitions.iter().filter(|partition| spans.binary_search(&partition.span).is_ok()));
+    let is_large = stored.is_none_or(|partitions| partitions.map(Partition::rows).sum::<u64>() >= PARALLEL_ROWS_MIN);
+    let probe = Probe {
+        is_large,
+        filter: axis.ranges(spans).predicate(),
+        column: axis.column,
+        cuts: starts.iter().flatten().copied().collect(),
+        hashed,
+    };
     let buckets = starts.into_iter().map(|start| probe.bucket(start)).collect();
     (probe, buckets)
 }
@@ -25,16 +35,11 @@ pub(crate) fn span_probe(axis: &Axis, spans: &[Span], hashed: Vec<usize>) -> (Pr
 /// The days that no refresh of this window covers, and where an edit can still concern a stored row.
 pub(crate) fn beyond_refresh(axis: &Axis, window: &Window) -> Ranges {
     let later = (!window.keeps_future).then(|| Some((axis.start_of(window.import_end), i64::MAX)));
-    Ranges::new(&axis.columns, axis.column, [Some((i64::MIN, axis.start_of(window.refresh_start)))].into_iter().chain(later))
-}
-
-fn span_fingerprints(relation: &Relation, axis: &Axis, spans: &[Span], hashed: Vec<usize>) -> Result<Vec<Fingerprint>> {
-    if spans.is_empty() {
-        return Ok(Vec::new());
-    }
-    let (probe, buckets) = span_probe(axis, spans, hashed);
-    let found = relation.fingerprints(&probe)?;
-    Ok(buckets.into_iter().map(|bucket| found[bucket]).collect())
+    Ranges::new(
+        &axis.columns,
+        axis.column,
+        [Some((i64::MIN, axis.start_of(window.refresh_start)))].into_iter().chain(later),
+    )
 }
 
 impl Work<'_> {
@@ -42,24 +47,42 @@ impl Work<'_> {
         partitions.iter().map(|at| self.table.partitions[*at].span).collect()
     }
 
+    fn span_fingerprints(&self, axis: &Axis, spans: &[Span], hashed: Vec<usize>) -> Result<Vec<Fingerprint>> {
+        if spans.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (probe, buckets) = span_probe(self.plan, axis, spans, hashed);
+        let found = self.relation.fingerprints(&probe)?;
+        Ok(buckets.into_iter().map(|bucket| found[bucket]).collect())
+    }
+
     /// What the source says of each of `spans`, as far as the policy lets it be asked.
     fn proofs(&self, axis: &Axis, spans: &[Span]) -> Result<Vec<Option<Proof>>> {
         if let Some(poll) = self.plan.definition.incremental.as_ref().and_then(|policy| policy.poll.as_ref()) {
             let last = chrono::NaiveDate::from_epoch_days(LAST_DAY as i32).map_or(i64::MAX, |day| axis.start_of(day));
-            let ask = |(from, to): (i64, i64)| self.relation.poll(poll, axis.column, [from, to.min(last)]).map(Proof::Mark);
-            return spans.iter().map(|span| axis.interval(span).map(ask).transpose().map_err(|error| error.within("`poll`"))).collect();
+            let ask =
+                |(from, to): (i64, i64)| self.relation.poll(poll, axis.column, [from, to.min(last)]).map(Proof::Mark);
+            return spans
+                .iter()
+                .map(|span| axis.interval(span).map(ask).transpose().map_err(|error| error.within("`poll`")))
+                .collect();
         }
-        let marks: Vec<_> = spans.iter().map(|span| self.relation.mark(&axis.ranges([span]).predicate()).map(Proof::Mark)).collect();
+        let marks: Vec<_> =
+            spans.iter().map(|span| self.relation.mark(&axis.ranges([span]).predicate()).map(Proof::Mark)).collect();
         match self.stamp.filter(|_| marks.contains(&None)) {
-            Some(stamp) => Ok(span_fingerprints(self.relation, axis, spans, hashed_with(self.relation, stamp))?.into_iter().map(|found| Some(Proof::Fingerprint(found))).collect()),
+            Some(stamp) => Ok(self
+                .span_fingerprints(axis, spans, hashed_with(self.relation, stamp))?
+                .into_iter()
+                .map(|found| Some(Proof::Fingerprint(found)))
+                .collect()),
             None => Ok(marks),
         }
     }
 
     /// The fingerprint of each list of segments.
     fn totals(&self, axis: &Axis, lists: &[&[Segment]], hashed: &[usize]) -> Result<Vec<Fingerprint>> {
-        crate::parallel::map(lists, crate::parallel::cores(), &self.options.cancel, |segments, _| {
-            let probe = span_probe(axis, &[], hashed.to_vec()).0;
+        parallel::map(lists, parallel::cores(), &self.options.cancel, |segments, _| {
+            let probe = span_probe(self.plan, axis, &[], hashed.to_vec()).0;
             let found = self.fingerprints(&segments.iter().collect::<Vec<_>>(), &probe, None)?;
             Ok(found.into_iter().fold(Fingerprint::default(), |sum, part| sum + part))
         })
@@ -69,14 +92,26 @@ impl Work<'_> {
     /// that then still differ from the source.
     fn patch(&mut self, axis: &Axis, changed: Vec<usize>, proofs: &[Option<Proof>]) -> Result<Vec<usize>> {
         let Some((stamp, watermark)) = self.stamp.zip(self.table.watermark.as_ref()) else { return Ok(changed) };
-        let is_patchable = |at: &usize| matches!((&self.table.partitions[*at].proof, &proofs[*at]), (Some(_), Some(Proof::Fingerprint(_))));
+        let is_patchable = |at: &usize| {
+            matches!((&self.table.partitions[*at].proof, &proofs[*at]), (Some(_), Some(Proof::Fingerprint(_))))
+        };
         let (patched, mut differing): (Vec<usize>, Vec<usize>) = changed.into_iter().partition(is_patchable);
         if !patched.is_empty() {
-            let filter = axis.ranges(&self.spans_at(&patched)).predicate().and(unread(self.relation, stamp, watermark).predicate());
+            let filter = axis
+                .ranges(&self.spans_at(&patched))
+                .predicate()
+                .and(unread(self.relation, stamp, watermark).predicate());
             self.fetch_and_upsert(filter, Apply::AddAndUpdate)?;
-            let lists: Vec<&[Segment]> = patched.iter().map(|at| self.table.partitions[*at].segments.as_slice()).collect();
+            let lists: Vec<&[Segment]> =
+                patched.iter().map(|at| self.table.partitions[*at].segments.as_slice()).collect();
             let stored = self.totals(axis, &lists, &hashed_with(self.relation, stamp))?;
-            differing.extend(patched.into_iter().zip(stored).filter(|(at, stored)| proofs[*at] != Some(Proof::Fingerprint(*stored))).map(|(at, _)| at));
+            differing.extend(
+                patched
+                    .into_iter()
+                    .zip(stored)
+                    .filter(|(at, stored)| proofs[*at] != Some(Proof::Fingerprint(*stored)))
+                    .map(|(at, _)| at),
+            );
         }
         Ok(differing)
     }
@@ -85,14 +120,34 @@ impl Work<'_> {
     fn resumable(&self, axis: &Axis, spans: &[Span]) -> Result<Vec<Partition>> {
         let is_alike = |earlier: &&Table| {
             (&earlier.definition, &earlier.columns, &earlier.key, earlier.model_zone, earlier.source_zone)
-                == (&self.table.definition, &self.table.columns, &self.table.key, self.table.model_zone, self.table.source_zone)
+                == (
+                    &self.table.definition,
+                    &self.table.columns,
+                    &self.table.key,
+                    self.table.model_zone,
+                    self.table.source_zone,
+                )
         };
         let finished = self.interrupted.iter().filter(is_alike).flat_map(|earlier| &earlier.partitions);
-        let sound: Vec<&Partition> = finished.filter(|partition| spans.binary_search(&partition.span).is_ok() && self.stored.verify(&partition.segments).is_ok()).collect();
+        let sound: Vec<&Partition> = finished
+            .filter(|partition| {
+                spans.binary_search(&partition.span).is_ok() && self.stored.verify(&partition.segments).is_ok()
+            })
+            .collect();
         let columns = self.stored.all_columns();
-        let stored = self.totals(axis, &sound.iter().map(|partition| partition.segments.as_slice()).collect::<Vec<_>>(), &columns)?;
-        let found = span_fingerprints(self.relation, axis, &sound.iter().map(|partition| partition.span).collect::<Vec<_>>(), columns)?;
-        Ok(sound.into_iter().zip(stored.into_iter().zip(found)).filter(|(_, (stored, found))| stored == found).map(|(partition, _)| partition.clone()).collect())
+        let stored = self.totals(
+            axis,
+            &sound.iter().map(|partition| partition.segments.as_slice()).collect::<Vec<_>>(),
+            &columns,
+        )?;
+        let found =
+            self.span_fingerprints(axis, &sound.iter().map(|partition| partition.span).collect::<Vec<_>>(), columns)?;
+        Ok(sound
+            .into_iter()
+            .zip(stored.into_iter().zip(found))
+            .filter(|(_, (stored, found))| stored == found)
+            .map(|(partition, _)| partition.clone())
+            .collect())
     }
 
     /// Reloads the partitions at `reloaded`, and returns what they were.
@@ -100,7 +155,11 @@ impl Work<'_> {
         let spans = self.spans_at(reloaded);
         let is_long = is_long(self.plan, self.relation, &spans);
         let reused = self.resumable(axis, &spans)?;
-        let missing: Vec<Span> = spans.iter().copied().filter(|span| reused.binary_search_by_key(span, |partition| partition.span).is_err()).collect();
+        let missing: Vec<Span> = spans
+            .iter()
+            .copied()
+            .filter(|span| reused.binary_search_by_key(span, |partition| partition.span).is_err())
+            .collect();
         self.reused = reused.len();
         let progress = Mutex::new(Table { partitions: reused.clone(), watermark: None, ..self.table.clone() });
         let loaded = self.load(&missing, is_long, |finished| {
@@ -109,11 +168,19 @@ impl Work<'_> {
             }
             self.writer.settle(finished.iter_mut().flat_map(|(_, segments)| segments))?;
             let mut progress = progress.lock();
-            progress.partitions.extend(finished.iter().map(|(span, segments)| Partition { segments: segments.clone(), ..self.empty_partition(*span) }));
+            progress.partitions.extend(
+                finished
+                    .iter()
+                    .map(|(span, segments)| Partition { segments: segments.clone(), ..self.empty_partition(*span) }),
+            );
             progress.partitions.sort_by_key(|partition| partition.span);
             (self.checkpoint)(&progress)
         })?;
-        let mut new: Vec<(Span, Vec<Segment>)> = missing.into_iter().zip(loaded).chain(reused.into_iter().map(|partition| (partition.span, partition.segments))).collect();
+        let mut new: Vec<(Span, Vec<Segment>)> = missing
+            .into_iter()
+            .zip(loaded)
+            .chain(reused.into_iter().map(|partition| (partition.span, partition.segments)))
+            .collect();
         new.sort_by_key(|(span, _)| *span);
         self.confirm_unique(&new.iter().flat_map(|(_, segments)| segments).collect::<Vec<_>>())?;
         self.replace(reloaded.iter().copied().zip(new.into_iter().map(|(_, segments)| segments)).collect())
@@ -122,9 +189,13 @@ impl Work<'_> {
     /// A number that is no day would put every row in `future`.
     fn check_day_numbers(&self, axis: &Axis) -> Result<()> {
         let column = &self.table.columns[axis.column];
-        let greatest = self.table.segments().filter_map(|segment| segment.chunks[axis.column].bounds).map(|(_, max)| max).max();
+        let greatest =
+            self.table.segments().filter_map(|segment| segment.chunks[axis.column].bounds).map(|(_, max)| max).max();
         match greatest.filter(|greatest| column.kind.is_integer() && *greatest > 99_999_999) {
-            Some(value) => Err(Error::model(format!("column `{}` holds {value}, which is not a day written yyyymmdd", column.name))),
+            Some(value) => Err(Error::model(format!(
+                "column `{}` holds {value}, which is not a day written yyyymmdd",
+                column.name
+            ))),
             None => Ok(()),
         }
     }
@@ -133,11 +204,17 @@ impl Work<'_> {
     fn merge(&mut self, window: &Window) {
         let mut pieces = std::mem::take(&mut self.table.partitions).into_iter().peekable();
         for span in window.layout() {
-            let mut parts: Vec<Partition> = std::iter::from_fn(|| pieces.next_if(|piece| span.contains(&piece.span))).collect();
+            let mut parts: Vec<Partition> =
+                std::iter::from_fn(|| pieces.next_if(|piece| span.contains(&piece.span))).collect();
             let days = |span: &Span| span.dates().map(|days| days.end - days.start).unwrap_or_default();
             if parts.len() > 1 && parts.iter().map(|part| days(&part.span)).sum::<chrono::TimeDelta>() == days(&span) {
                 let refreshed_at = parts.iter().map(|part| part.refreshed_at).max().unwrap_or(self.now);
-                parts = vec![Partition { span, segments: parts.into_iter().flat_map(|part| part.segments).collect(), refreshed_at, proof: None }];
+                parts = vec![Partition {
+                    span,
+                    segments: parts.into_iter().flat_map(|part| part.segments).collect(),
+                    refreshed_at,
+                    proof: None,
+                }];
             }
             self.table.partitions.extend(parts);
         }
@@ -150,8 +227,14 @@ impl Work<'_> {
         let mut proofs = vec![None; pieces.len()];
         covered.iter().zip(self.proofs(axis, &self.spans_at(&covered))?).for_each(|(at, proof)| proofs[*at] = proof);
 
-        let (checked, forced): (Vec<usize>, Vec<usize>) = (0..pieces.len()).filter(|at| pieces[*at].1 != Treatment::Keep).partition(|at| pieces[*at].1 == Treatment::Check);
-        let changed: Vec<usize> = checked.iter().copied().filter(|at| proofs[*at].is_none() || proofs[*at] != self.table.partitions[*at].proof).collect();
+        let (checked, forced): (Vec<usize>, Vec<usize>) = (0..pieces.len())
+            .filter(|at| pieces[*at].1 != Treatment::Keep)
+            .partition(|at| pieces[*at].1 == Treatment::Check);
+        let changed: Vec<usize> = checked
+            .iter()
+            .copied()
+            .filter(|at| proofs[*at].is_none() || proofs[*at] != self.table.partitions[*at].proof)
+            .collect();
         let (skipped, changed_count) = (checked.len() - changed.len(), changed.len());
         let differing = self.patch(axis, changed, &proofs)?;
         let patched = changed_count - differing.len();
@@ -167,7 +250,10 @@ impl Work<'_> {
         self.check_day_numbers(axis)?;
 
         let rows_before = self.rows_read();
-        if let Some(column) = self.stamp.filter(|_| !self.table.key.is_empty() && (self.plan.partial.is_none() || self.plan.afresh.is_some())) {
+        if let Some(column) = self
+            .stamp
+            .filter(|_| !self.table.key.is_empty() && (self.plan.partial.is_none() || self.plan.afresh.is_some()))
+        {
             let marked = Marked { column, scope: Some(beyond_refresh(axis, window)), apply: Apply::AddAndUpdate };
             match self.table.watermark.take() {
                 Some(watermark) if self.files_are_unchanged() => self.table.watermark = Some(watermark),
@@ -177,7 +263,9 @@ impl Work<'_> {
         }
         let unproven = self.stamp.map(|stamp| self.fresh_stamps(stamp)).transpose()?.unwrap_or_default();
         for at in covered {
-            let is_proven = |proof: &Proof| matches!(proof, Proof::Mark(_)) || !unproven.iter().any(|(partition, _)| *partition == at);
+            let is_proven = |proof: &Proof| {
+                matches!(proof, Proof::Mark(_)) || !unproven.iter().any(|(partition, _)| *partition == at)
+            };
             self.table.partitions[at].proof = proofs[at].take().filter(is_proven);
         }
         self.merge(window);
@@ -189,6 +277,11 @@ impl Work<'_> {
             (skipped, "unchanged"),
             ((self.rows_read() - rows_before) as usize, "row(s) checked outside the refresh window"),
         ];
-        Ok(counts.into_iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}")).collect::<Vec<_>>().join(", "))
+        Ok(counts
+            .into_iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, what)| format!("{count} {what}"))
+            .collect::<Vec<_>>()
+            .join(", "))
     }
 }

@@ -74,7 +74,9 @@ impl<'a> SegmentWriter<'a> {
         if !is_sorted {
             order.sort_unstable();
         }
-        let span = |(is_null, value, ..): &(bool, i64, u32, u32)| (*is_null, self.router.nearest((!is_null).then_some(*value)));
+        let span = |(is_null, value, ..): &(bool, i64, u32, u32)| {
+            (*is_null, self.router.nearest((!is_null).then_some(*value)))
+        };
         let (mut parts, mut start) = (Vec::<(usize, std::ops::Range<usize>)>::new(), 0);
         while let Some(first) = order.get(start).map(span) {
             let end = start + order[start..].partition_point(|row| span(row) == first);
@@ -84,13 +86,20 @@ impl<'a> SegmentWriter<'a> {
             }
             start = end;
         }
-        let scattered = |run: std::ops::Range<usize>| Rows::Scattered(order[run].iter().map(|(.., batch, row)| (*batch as usize, *row as usize)).collect());
-        Ok(parts.into_iter().map(|(span, run)| (span, run.len(), if is_sorted { Rows::Run(run) } else { scattered(run) })).collect())
+        let scattered = |run: std::ops::Range<usize>| {
+            Rows::Scattered(order[run].iter().map(|(.., batch, row)| (*batch as usize, *row as usize)).collect())
+        };
+        Ok(parts
+            .into_iter()
+            .map(|(span, run)| (span, run.len(), if is_sorted { Rows::Run(run) } else { scattered(run) }))
+            .collect())
     }
 
     fn gather(batches: &[RecordBatch], column: usize, rows: &Rows) -> Result<ArrayRef> {
         match rows {
-            Rows::Scattered(rows) => interleave(&batches.iter().map(|batch| batch.column(column).as_ref()).collect::<Vec<_>>(), rows),
+            Rows::Scattered(rows) => {
+                interleave(&batches.iter().map(|batch| batch.column(column).as_ref()).collect::<Vec<_>>(), rows)
+            }
             Rows::Run(run) => {
                 let mut end = 0;
                 let slices = batches.iter().filter_map(|batch| {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, BinaryViewBuilder, Decimal128Array, Decimal256Array, IntervalMonthDayNanoArray, ListArray, NullBufferBuilder,
-    RecordBatch, StringViewBuilder,
+    ArrayRef, BinaryViewArray, BinaryViewBuilder, Decimal128Array, Decimal256Array, IntervalMonthDayNanoArray,
+    ListArray, NullBufferBuilder, RecordBatch, StringViewArray,
 };
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{Field, IntervalMonthDayNano, i256};
@@ -25,11 +25,18 @@ impl Misfit {
     /// `value` says which value it was.
     pub fn error(self, column: &Column, value: impl std::fmt::Display) -> Error {
         let (kind, cause) = match self {
-            Self::TooManyDigits => (if column.learned { ErrorKind::Outgrown } else { ErrorKind::Source }, "has too many digits"),
+            Self::TooManyDigits => {
+                (if column.learned { ErrorKind::Outgrown } else { ErrorKind::Source }, "has too many digits")
+            }
             Self::Other(cause) => (ErrorKind::Source, cause),
         };
         let Column { name, kind: expected, .. } = column;
-        Error::new(kind, format!("column `{name}` ({expected}): {value} {cause}; correct it, or set types = {{ {name} = \"text\" }} or a type that holds it"))
+        Error::new(
+            kind,
+            format!(
+                "column `{name}` ({expected}): {value} {cause}; correct it, or set types = {{ {name} = \"text\" }} or a type that holds it"
+            ),
+        )
     }
 }
 
@@ -37,8 +44,7 @@ enum Values {
     Ints(Vec<i64>),
     Decimals { values: Vec<i128>, limit: u128 },
     WideDecimals { values: Vec<i256>, limit: i256 },
-    Text(StringViewBuilder),
-    Binary(BinaryViewBuilder),
+    Bytes(BinaryViewBuilder),
     Intervals(Vec<IntervalMonthDayNano>),
     List { lengths: Vec<usize>, items: Box<ColumnBuilder> },
 }
@@ -55,6 +61,21 @@ fn drain<T>(values: &mut Vec<T>) -> Vec<T> {
     std::mem::replace(values, room)
 }
 
+/// Text that is all ASCII, as most is, is checked in bulk and not value by value.
+#[allow(unsafe_code)]
+fn as_text(bytes: BinaryViewArray) -> Result<StringViewArray> {
+    const INLINE_BYTES_MAX: u32 = 12;
+    let inline =
+        bytes.views().iter().fold(0, |all, view| all | if *view as u32 <= INLINE_BYTES_MAX { *view } else { 0 });
+    if inline.to_le_bytes().is_ascii() && bytes.data_buffers().iter().all(|buffer| buffer.is_ascii()) {
+        // SAFETY: every value lies in a view or in a data buffer, and any run of ASCII is UTF-8.
+        return Ok(unsafe { bytes.to_string_view_unchecked() });
+    }
+    bytes
+        .to_string_view()
+        .map_err(|_| Error::at_source("some text is not UTF-8; read its column as bytea with `types`"))
+}
+
 impl ColumnBuilder {
     pub fn new(kind: &ColumnType) -> Self {
         let values = match kind {
@@ -64,8 +85,9 @@ impl ColumnBuilder {
             ColumnType::Decimal { precision, .. } => {
                 Values::WideDecimals { values: Vec::new(), limit: i256::from(10).wrapping_pow((*precision).into()) }
             }
-            ColumnType::Text => Values::Text(StringViewBuilder::new().with_fixed_block_size(64 << 10)),
-            ColumnType::Binary => Values::Binary(BinaryViewBuilder::new().with_fixed_block_size(64 << 10)),
+            ColumnType::Text | ColumnType::Binary => {
+                Values::Bytes(BinaryViewBuilder::new().with_fixed_block_size(64 << 10))
+            }
             ColumnType::Interval => Values::Intervals(Vec::new()),
             ColumnType::List(item) => Values::List { lengths: Vec::new(), items: Box::new(Self::new(item)) },
             _ => Values::Ints(Vec::new()),
@@ -79,15 +101,14 @@ impl ColumnBuilder {
             Values::Ints(values) => values.push(0),
             Values::Decimals { values, .. } => values.push(0),
             Values::WideDecimals { values, .. } => values.push(i256::ZERO),
-            Values::Text(values) => values.append_null(),
-            Values::Binary(values) => values.append_null(),
+            Values::Bytes(values) => values.append_null(),
             Values::Intervals(values) => values.push(IntervalMonthDayNano::ZERO),
             Values::List { lengths, .. } => lengths.push(0),
         }
     }
 
     /// A value that is known to fit: a boolean, an integer, or a date or time in its own unit.
-    #[inline]
+    #[inline(always)]
     pub fn push_int(&mut self, value: i64) -> Pushed {
         let Values::Ints(values) = &mut self.values else { return Err(WRONG_TYPE) };
         values.push(value);
@@ -108,9 +129,10 @@ impl ColumnBuilder {
     }
 
     /// `digits` times ten to the power of `exponent`, exactly or not at all.
-    #[inline]
+    #[inline(always)]
     pub fn push_small_number(&mut self, digits: i64, exponent: i32) -> Pushed {
-        if let (Values::Decimals { values, limit }, ColumnType::Decimal { scale, .. }) = (&mut self.values, &self.kind) {
+        if let (Values::Decimals { values, limit }, ColumnType::Decimal { scale, .. }) = (&mut self.values, &self.kind)
+        {
             let value = match exponent + i32::from(*scale) {
                 0 => Some(digits.into()),
                 -1 => (digits % 10 == 0).then_some((digits / 10).into()),
@@ -146,8 +168,13 @@ impl ColumnBuilder {
             (Values::WideDecimals { values, limit }, _) if value.wrapping_abs() < *limit => values.push(value),
             (Values::WideDecimals { .. }, _) => return Err(Misfit::TooManyDigits),
             (Values::Ints(values), kind) if kind.is_integer() => {
-                let limit: i128 = 1 << [(ColumnType::SmallInt, 15), (ColumnType::Integer, 31)].iter().find(|(of, _)| of == kind).map_or(63, |(_, bits)| *bits);
-                values.push(narrow.filter(|value| (-limit..limit).contains(value)).ok_or(Misfit::TooManyDigits)? as i64);
+                let limit: i128 = 1
+                    << [(ColumnType::SmallInt, 15), (ColumnType::Integer, 31)]
+                        .iter()
+                        .find(|(of, _)| of == kind)
+                        .map_or(63, |(_, bits)| *bits);
+                values
+                    .push(narrow.filter(|value| (-limit..limit).contains(value)).ok_or(Misfit::TooManyDigits)? as i64);
             }
             _ => return Err(WRONG_TYPE),
         }
@@ -155,15 +182,10 @@ impl ColumnBuilder {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push_bytes(&mut self, bytes: &[u8]) -> Pushed {
-        let too_long = |_| Misfit::Other("is longer than 2 GB");
         match &mut self.values {
-            Values::Text(values) => {
-                let text = simdutf8::basic::from_utf8(bytes).map_err(|_| Misfit::Other("is not UTF-8"))?;
-                values.try_append_value(text).map_err(too_long)
-            }
-            Values::Binary(values) => values.try_append_value(bytes).map_err(too_long),
+            Values::Bytes(values) => values.try_append_value(bytes).map_err(|_| Misfit::Other("is longer than 2 GB")),
             _ => Err(WRONG_TYPE),
         }
     }
@@ -187,16 +209,21 @@ impl ColumnBuilder {
         let (nulls, data_type) = (self.nulls.finish(), arrow_type(&self.kind, UTC));
         Ok(match &mut self.values {
             Values::Ints(values) => from_ints(drain(values), nulls, &data_type)?,
-            Values::Decimals { values, .. } => Arc::new(Decimal128Array::new(drain(values).into(), nulls).with_data_type(data_type)),
+            Values::Decimals { values, .. } => {
+                Arc::new(Decimal128Array::new(drain(values).into(), nulls).with_data_type(data_type))
+            }
             Values::WideDecimals { values, .. } => {
                 Arc::new(Decimal256Array::new(drain(values).into(), nulls).with_data_type(data_type))
             }
-            Values::Text(values) => Arc::new(values.finish()),
-            Values::Binary(values) => Arc::new(values.finish()),
+            Values::Bytes(values) if self.kind == ColumnType::Text => Arc::new(as_text(values.finish())?),
+            Values::Bytes(values) => Arc::new(values.finish()),
             Values::Intervals(values) => Arc::new(IntervalMonthDayNanoArray::new(drain(values).into(), nulls)),
             Values::List { lengths, items } => {
                 let field = Arc::new(Field::new_list_field(arrow_type(&items.kind, UTC), true));
-                Arc::new(ListArray::try_new(field, OffsetBuffer::from_lengths(drain(lengths)), items.finish()?, nulls).map_err(Error::bug)?)
+                Arc::new(
+                    ListArray::try_new(field, OffsetBuffer::from_lengths(drain(lengths)), items.finish()?, nulls)
+                        .map_err(Error::bug)?,
+                )
             }
         })
     }

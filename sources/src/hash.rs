@@ -99,7 +99,8 @@ fn server_moment(value: i64, [first, last]: [i64; 2], epoch: i64, unit: i64) -> 
 fn absorb(hashes: &mut [u64], array: &dyn Array, position: usize, hash: impl Fn(usize, u64) -> u64) {
     let nulls = array.nulls();
     for (row, so_far) in hashes.iter_mut().enumerate() {
-        *so_far ^= if nulls.is_some_and(|nulls| nulls.is_null(row)) { null_hash(position) } else { hash(row, seed(position)) };
+        *so_far ^=
+            if nulls.is_some_and(|nulls| nulls.is_null(row)) { null_hash(position) } else { hash(row, seed(position)) };
     }
 }
 
@@ -116,19 +117,32 @@ pub(crate) fn hash_rows(columns: &[ArrayRef], is_uuid: impl Fn(usize) -> bool) -
         match (array.data_type(), to_ints(array)) {
             (DataType::Utf8View, _) if is_uuid(position) => {
                 let text = array.as_string_view();
-                each!(|row, seed| hash_bytes(uuid::Uuid::try_parse(text.value(row)).unwrap_or_default().as_bytes(), seed));
+                each!(|row, seed| hash_bytes(
+                    uuid::Uuid::try_parse(text.value(row)).unwrap_or_default().as_bytes(),
+                    seed
+                ));
             }
             (DataType::Utf8View, _) => {
                 let text = array.as_string_view();
                 each!(|row, seed| hash_bytes(text.value(row).as_bytes(), seed));
             }
-            (DataType::Float32, _) => each!(|row, seed| hash_float(array.as_primitive::<Float32Type>().value(row).into(), seed)),
-            (DataType::Float64, _) => each!(|row, seed| hash_float(array.as_primitive::<Float64Type>().value(row), seed)),
+            (DataType::Float32, _) => {
+                each!(|row, seed| hash_float(array.as_primitive::<Float32Type>().value(row).into(), seed))
+            }
+            (DataType::Float64, _) => {
+                each!(|row, seed| hash_float(array.as_primitive::<Float64Type>().value(row), seed))
+            }
             (DataType::Date32, Some(days)) => {
-                each!(|row, seed| hash_int(server_moment(days[row], [FIRST_DAY, LAST_DAY], EPOCH_DAYS, MICROS_PER_DAY), seed));
+                each!(|row, seed| hash_int(
+                    server_moment(days[row], [FIRST_DAY, LAST_DAY], EPOCH_DAYS, MICROS_PER_DAY),
+                    seed
+                ));
             }
             (DataType::Timestamp(..), Some(micros)) => {
-                each!(|row, seed| hash_int(server_moment(micros[row], [FIRST_MICRO, LAST_MICRO], EPOCH_MICROS, 1), seed));
+                each!(|row, seed| hash_int(
+                    server_moment(micros[row], [FIRST_MICRO, LAST_MICRO], EPOCH_MICROS, 1),
+                    seed
+                ));
             }
             (DataType::Interval(_), _) => each!(|row, seed| {
                 let value = array.as_primitive::<IntervalMonthDayNanoType>().value(row);
@@ -141,7 +155,10 @@ pub(crate) fn hash_rows(columns: &[ArrayRef], is_uuid: impl Fn(usize) -> bool) -
                 each!(|row, seed| {
                     let text = texts[row].as_deref().unwrap_or_default();
                     let is_padded = data_type.is_decimal() && text.contains('.');
-                    hash_bytes(if is_padded { text.trim_end_matches('0').trim_end_matches('.') } else { text }.as_bytes(), seed)
+                    hash_bytes(
+                        if is_padded { text.trim_end_matches('0').trim_end_matches('.') } else { text }.as_bytes(),
+                        seed,
+                    )
                 });
             }
         }

@@ -150,21 +150,33 @@ impl Source {
         let connector = expand(&definition.url).and_then(|url| -> Result<Box<dyn Connector>> {
             Ok(match SourceKind::of(&url).map_err(Error::model)? {
                 SourceKind::Postgres => Box::new(postgres::Postgres::new(&url, definition, &context.base, zone)?),
-                SourceKind::Sqlite => Box::new(sqlite::Sqlite::new(local_path(&url, "sqlite:", &context.base), definition, zone)),
-                SourceKind::Files => Box::new(files::Folder::new(local_path(&url, "file:", &context.base), context, zone)),
+                SourceKind::Sqlite => {
+                    Box::new(sqlite::Sqlite::new(local_path(&url, "sqlite:", &context.base), definition, zone))
+                }
+                SourceKind::Files => {
+                    Box::new(files::Folder::new(local_path(&url, "file:", &context.base), context, zone))
+                }
             })
         });
         let connector = connector.map_err(|error| error.within(format_args!("source `{name}`")))?;
-        Ok(Arc::new(Self { name: name.to_owned(), definition: definition.clone(), model_zone: context.model_zone, connector }))
+        Ok(Arc::new(Self {
+            name: name.to_owned(),
+            definition: definition.clone(),
+            model_zone: context.model_zone,
+            connector,
+        }))
     }
 
     /// The most reads that a refresh runs at once.
     pub fn max_parallel_reads(&self) -> usize {
-        self.definition.max_parallel_reads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from).min(4))
+        self.definition.max_parallel_reads.unwrap_or_else(|| tidemill_storage::parallel::cores().min(4))
     }
 
     pub fn snapshot(self: &Arc<Self>, readers: usize, cancel: &Cancel) -> Result<Snapshot> {
-        let view = self.connector.snapshot(readers, cancel).map_err(|error| error.within(format_args!("source `{}`", self.name)))?;
+        let view = self
+            .connector
+            .snapshot(readers, cancel)
+            .map_err(|error| error.within(format_args!("source `{}`", self.name)))?;
         Ok(Snapshot { source: Arc::clone(self), view, cancel: cancel.clone() })
     }
 }

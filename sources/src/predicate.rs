@@ -50,7 +50,8 @@ pub enum Predicate {
 pub(crate) fn value_of(kind: &ColumnType, value: i64) -> ArrayRef {
     // A bound can lie past a narrow column's range.
     let kind = if kind.is_integer() { &ColumnType::BigInt } else { kind };
-    from_ints(vec![value], None, &arrow_type(kind, UTC)).unwrap_or_else(|_| Arc::new(arrow::array::Int64Array::from(vec![value])))
+    from_ints(vec![value], None, &arrow_type(kind, UTC))
+        .unwrap_or_else(|_| Arc::new(arrow::array::Int64Array::from(vec![value])))
 }
 
 impl Predicate {
@@ -59,7 +60,8 @@ impl Predicate {
     /// `from <= column < to`, which NULL never passes.
     pub fn range(column: usize, kind: &ColumnType, from: Option<i64>, to: Option<i64>) -> Self {
         let bounds = [(Comparison::AtLeast, from), (Comparison::Less, to)].into_iter();
-        let parts: Vec<_> = bounds.filter_map(|(how, bound)| Some(Self::Compare(column, how, value_of(kind, bound?)))).collect();
+        let parts: Vec<_> =
+            bounds.filter_map(|(how, bound)| Some(Self::Compare(column, how, value_of(kind, bound?)))).collect();
         if parts.is_empty() { Self::Not(Box::new(Self::IsNull(column))) } else { Self::And(parts) }
     }
 
@@ -89,6 +91,19 @@ impl Predicate {
         }
     }
 
+    /// The predicate for those rows whose `column` is NULL, or for the others.
+    pub(crate) fn given_null(&self, column: usize, is_null: bool) -> Self {
+        let each = |parts: &[Self]| parts.iter().map(|part| part.given_null(column, is_null)).collect::<Vec<_>>();
+        match self {
+            Self::And(parts) => Self::And(each(parts)),
+            Self::Or(parts) => Self::Or(each(parts).into_iter().filter(|part| part.may_pass(&|_| None)).collect()),
+            Self::IsNull(own) if *own == column && is_null => Self::ALWAYS,
+            Self::IsNull(own) if *own == column => Self::Or(Vec::new()),
+            Self::Compare(own, ..) if *own == column && is_null => Self::Or(Vec::new()),
+            other => other.clone(),
+        }
+    }
+
     /// False if no row can pass whose columns lie within `bounds`, which gives a column's least and
     /// greatest value and whether it holds NULL.
     pub(crate) fn may_pass(&self, bounds: &impl Fn(usize) -> Option<(i64, i64, bool)>) -> bool {
@@ -96,20 +111,24 @@ impl Predicate {
             Self::And(parts) => parts.iter().all(|part| part.may_pass(bounds)),
             Self::Or(parts) => parts.iter().any(|part| part.may_pass(bounds)),
             Self::IsNull(column) => bounds(*column).is_none_or(|(_, _, has_nulls)| has_nulls),
-            Self::Compare(column, how, value) => bounds(*column).zip(to_ints(value)).is_none_or(|((min, max, _), value)| match how {
-                Comparison::Equal => (min..=max).contains(&value[0]),
-                Comparison::Less => min < value[0],
-                Comparison::AtMost => min <= value[0],
-                Comparison::Greater => max > value[0],
-                Comparison::AtLeast => max >= value[0],
-            }),
+            Self::Compare(column, how, value) => {
+                bounds(*column).zip(to_ints(value)).is_none_or(|((min, max, _), value)| match how {
+                    Comparison::Equal => (min..=max).contains(&value[0]),
+                    Comparison::Less => min < value[0],
+                    Comparison::AtMost => min <= value[0],
+                    Comparison::Greater => max > value[0],
+                    Comparison::AtLeast => max >= value[0],
+                })
+            }
             Self::Not(_) | Self::In(..) => true,
         }
     }
 
     /// Prepares the predicate for batches that hold `present`, in that order.
     fn compile(&self, present: &[usize]) -> Result<Test> {
-        let place = |column: &usize| present.iter().position(|known| known == column).ok_or_else(|| Error::bug("a tested column was not read"));
+        let place = |column: &usize| {
+            present.iter().position(|known| known == column).ok_or_else(|| Error::bug("a tested column was not read"))
+        };
         Ok(match self {
             Self::And(parts) | Self::Or(parts) => {
                 let is_and = matches!(self, Self::And(_));
@@ -137,13 +156,16 @@ impl Predicate {
                     Comparison::Greater => cmp::gt,
                     Comparison::AtLeast => cmp::gt_eq,
                 };
-                Box::new(move |batch| compare(&arrow::compute::cast(batch.column(place), value.data_type())?, &Scalar::new(&value)))
+                Box::new(move |batch| {
+                    compare(&arrow::compute::cast(batch.column(place), value.data_type())?, &Scalar::new(&value))
+                })
             }
             Self::In(columns, values) => {
                 let places = columns.iter().map(place).collect::<Result<Vec<_>>>()?;
                 let wanted: HashSet<RowId> = row_ids(values)?.into_iter().collect();
                 Box::new(move |batch| {
-                    let ids = row_ids(batch.project(&places)?.columns()).map_err(|error| ArrowError::ExternalError(error.into()))?;
+                    let ids = row_ids(batch.project(&places)?.columns())
+                        .map_err(|error| ArrowError::ExternalError(error.into()))?;
                     Ok(ids.iter().map(|id| Some(wanted.contains(id))).collect())
                 })
             }
@@ -176,7 +198,9 @@ pub(crate) fn scan_and_filter(
     include(&mut columns, &filter.columns());
     let test = filter.compile(&columns)?;
     scan(&columns, &mut |batch| {
-        let passed = test(&batch).and_then(|passes| filter_record_batch(&batch.project(&wanted)?, &passes)).map_err(Error::bug)?;
+        let passed = test(&batch)
+            .and_then(|passes| filter_record_batch(&batch.project(&wanted)?, &passes))
+            .map_err(Error::bug)?;
         if passed.num_rows() == 0 { Ok(()) } else { sink(passed) }
     })?;
     Ok(Vec::new())

@@ -75,7 +75,9 @@ impl Snapshot {
         const WAY_OUT: &str = "restore it, or take the source as it now is with `refresh --load full`";
         let reader = self.view.table(definition, known)?;
         let offered = reader.columns();
-        if let Some(twin) = (1..offered.len()).find(|at| offered[..*at].iter().any(|column| column.name == offered[*at].name)) {
+        if let Some(twin) =
+            (1..offered.len()).find(|at| offered[..*at].iter().any(|column| column.name == offered[*at].name))
+        {
             return Err(Error::at_source(format!("two columns are named `{}`; rename one", offered[twin].name)));
         }
         let mut warnings = reader.warnings();
@@ -84,7 +86,9 @@ impl Snapshot {
             (None, []) => (0..offered.len()).collect(),
             (_, stored) => {
                 let find = |column: &Column| {
-                    let gone = |_| Error::at_source(format!("the source no longer has the column `{}`; {WAY_OUT}", column.name));
+                    let gone = |_| {
+                        Error::at_source(format!("the source no longer has the column `{}`; {WAY_OUT}", column.name))
+                    };
                     find_column(offered, &column.name).map_err(gone)
                 };
                 stored.iter().map(find).collect::<Result<_>>()?
@@ -96,13 +100,15 @@ impl Snapshot {
         reader.require(&positions)?;
         for added in (0..offered.len()).filter(|at| definition.columns.is_none() && !positions.contains(at)) {
             let name = &offered[added].name;
-            warnings.push(format!("the source has a new column `{name}`, which is ignored until `refresh --load full`"));
+            warnings
+                .push(format!("the source has a new column `{name}`, which is ignored until `refresh --load full`"));
         }
 
         let model_zone = self.source.model_zone;
         let own_zone = self.source.definition.time_zone.filter(|zone| *zone != model_zone);
         let mut columns: Vec<Column> = positions.iter().map(|at| offered[*at].clone()).collect();
-        let zones: Vec<_> = columns.iter().map(|column| own_zone.filter(|_| column.kind == ColumnType::Timestamp)).collect();
+        let zones: Vec<_> =
+            columns.iter().map(|column| own_zone.filter(|_| column.kind == ColumnType::Timestamp)).collect();
         for (column, _) in columns.iter_mut().zip(&zones).filter(|(_, zone)| zone.is_some()) {
             column.kind = ColumnType::TimestampTz;
             // The order of wall times is not quite that of their instants.
@@ -112,7 +118,9 @@ impl Snapshot {
             column.name.clone_from(&stored.name);
             if column.kind != stored.kind && !(column.learned && stored.learned) {
                 let (name, before, now) = (&column.name, &stored.kind, &column.kind);
-                return Err(Error::at_source(format!("the column `{name}` changed from {before} to {now} at the source; {WAY_OUT}")));
+                return Err(Error::at_source(format!(
+                    "the column `{name}` changed from {before} to {now} at the source; {WAY_OUT}"
+                )));
             }
         }
 
@@ -161,7 +169,8 @@ impl Relation {
     }
 
     fn source_values(&self, column: usize, values: &ArrayRef) -> ArrayRef {
-        self.zones[column].map_or_else(|| Arc::clone(values), |zone| shifted(values, None, |instant| zone::to_wall(&zone, instant)))
+        self.zones[column]
+            .map_or_else(|| Arc::clone(values), |zone| shifted(values, None, |instant| zone::to_wall(&zone, instant)))
     }
 
     fn source_predicate(&self, predicate: &Predicate) -> Predicate {
@@ -171,10 +180,18 @@ impl Relation {
             Predicate::Or(parts) => Predicate::Or(each(parts)),
             Predicate::Not(inner) => Predicate::Not(Box::new(self.source_predicate(inner))),
             Predicate::IsNull(column) => Predicate::IsNull(self.positions[*column]),
-            Predicate::Compare(column, how @ (Comparison::AtLeast | Comparison::Less), value) if self.zones[*column].is_some() => {
-                Predicate::Compare(self.positions[*column], *how, shifted(value, None, |bound| self.source_bound(*column, bound)))
+            Predicate::Compare(column, how @ (Comparison::AtLeast | Comparison::Less), value)
+                if self.zones[*column].is_some() =>
+            {
+                Predicate::Compare(
+                    self.positions[*column],
+                    *how,
+                    shifted(value, None, |bound| self.source_bound(*column, bound)),
+                )
             }
-            Predicate::Compare(column, how, value) => Predicate::Compare(self.positions[*column], *how, self.source_values(*column, value)),
+            Predicate::Compare(column, how, value) => {
+                Predicate::Compare(self.positions[*column], *how, self.source_values(*column, value))
+            }
             Predicate::In(columns, values) => Predicate::In(
                 self.source_columns(columns),
                 columns.iter().zip(values).map(|(column, values)| self.source_values(*column, values)).collect(),
@@ -197,7 +214,11 @@ impl Relation {
     }
 
     fn source_read(&self, read: &Read) -> Read {
-        let mut read = Read { columns: self.source_columns(&read.columns), filter: self.source_predicate(&read.filter), ..read.clone() };
+        let mut read = Read {
+            columns: self.source_columns(&read.columns),
+            filter: self.source_predicate(&read.filter),
+            ..read.clone()
+        };
         read.measures.iter_mut().for_each(|measure| measure.argument = self.source_term(&measure.argument));
         read
     }
@@ -208,6 +229,7 @@ impl Relation {
             column: self.positions[probe.column],
             cuts: probe.cuts.iter().map(|cut| self.source_bound(probe.column, *cut)).collect(),
             hashed: self.source_columns(&probe.hashed),
+            is_large: probe.is_large,
         }
     }
 
@@ -225,7 +247,9 @@ impl Relation {
         self.reader.read(&self.source_read(read), cancel, &mut |batch| {
             cancel.check()?;
             let mut arrays = batch.columns().to_vec();
-            for (array, zone) in arrays.iter_mut().zip(&read.columns).filter_map(|(array, column)| Some((array, self.zones[*column]?))) {
+            for (array, zone) in
+                arrays.iter_mut().zip(&read.columns).filter_map(|(array, column)| Some((array, self.zones[*column]?)))
+            {
                 *array = shifted(array, Some(UTC), |wall| zone::to_instant(&zone, wall));
             }
             sink(batch_of(arrays, batch.num_rows())?)
@@ -234,7 +258,11 @@ impl Relation {
 
     /// Physical parts that together hold the rows that pass `filter`, or none if they are best read at once.
     pub fn slices(&self, filter: &Predicate) -> Result<Vec<Slice>> {
-        if self.readers == 1 { Ok(Vec::new()) } else { self.reader.slices(&self.source_predicate(filter), self.readers) }
+        if self.readers == 1 {
+            Ok(Vec::new())
+        } else {
+            self.reader.slices(&self.source_predicate(filter), self.readers)
+        }
     }
 
     /// `None` if reading a range costs about as much as reading everything.

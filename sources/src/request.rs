@@ -43,6 +43,8 @@ pub struct Probe {
     pub column: usize,
     pub cuts: Vec<i64>,
     pub hashed: Vec<usize>,
+    /// Whether so many rows are expected that more connections pay.
+    pub is_large: bool,
 }
 
 impl Probe {

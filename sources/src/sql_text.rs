@@ -65,16 +65,29 @@ impl Origin {
     /// `table` is the quoted name of `from`.
     pub fn new(definition: &TableDef, table: String) -> Result<Self> {
         let column = definition.incremental.as_ref().map(|policy| policy.column.as_str());
-        let query = definition.query.as_ref().map(|query| RangeQuery::parse(query, column)).transpose().map_err(Error::model)?;
+        let query = definition
+            .query
+            .as_ref()
+            .map(|query| RangeQuery::parse(query, column))
+            .transpose()
+            .map_err(Error::model)?;
         Ok(Self { table, query, filter: definition.filter.clone(), range_column: None })
     }
 
     fn clauses(&self, in_query: impl Fn(&str) -> String, conditions: Vec<String>) -> String {
-        let from = self.query.as_ref().map_or_else(|| self.table.clone(), |query| format!("({}) AS source", query.fill(in_query)));
+        let from = self
+            .query
+            .as_ref()
+            .map_or_else(|| self.table.clone(), |query| format!("({}) AS source", query.fill(in_query)));
         // A filter may end in a comment.
-        let filter = self.filter.iter().map(|filter| format!("({filter}{})", if filter.contains("--") { "\n" } else { "" }));
+        let filter =
+            self.filter.iter().map(|filter| format!("({filter}{})", if filter.contains("--") { "\n" } else { "" }));
         let conditions: Vec<String> = conditions.into_iter().chain(filter).collect();
-        if conditions.is_empty() { format!("FROM {from}") } else { format!("FROM {from} WHERE {}", conditions.join(" AND ")) }
+        if conditions.is_empty() {
+            format!("FROM {from}")
+        } else {
+            format!("FROM {from} WHERE {}", conditions.join(" AND "))
+        }
     }
 
     /// `FROM … WHERE …` for every row.
@@ -83,7 +96,13 @@ impl Origin {
     }
 
     /// `FROM … WHERE …` for the rows that pass `predicate` and `more`.
-    pub fn rows(&self, dialect: &impl Dialect, names: &[String], predicate: &Predicate, more: Option<String>) -> String {
+    pub fn rows(
+        &self,
+        dialect: &impl Dialect,
+        names: &[String],
+        predicate: &Predicate,
+        more: Option<String>,
+    ) -> String {
         let on_range = predicate.keeping(|part| part.columns().iter().all(|column| Some(*column) == self.range_column));
         let outer = predicate.conjuncts().into_iter().map(|part| {
             let text = condition(dialect, part, &|column| names[column].clone());

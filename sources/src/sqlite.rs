@@ -13,7 +13,9 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 use tidemill_model::range_query::RangeQuery;
 use tidemill_model::zone::{MICROS_PER_DAY, MICROS_PER_SECOND};
-use tidemill_model::{Cancel, Column, ColumnType, Error, ErrorKind, Result, SourceDef, TableDef, find_column, suggestion};
+use tidemill_model::{
+    Cancel, Column, ColumnType, Error, ErrorKind, Result, SourceDef, TableDef, find_column, suggestion,
+};
 
 use crate::builder::{BatchBuilder, ColumnBuilder, Misfit, Pushed, WRONG_TYPE};
 use crate::predicate::{scan_and_filter, value_of};
@@ -51,7 +53,10 @@ impl Sqlite {
     }
 
     fn begin(&self) -> rusqlite::Result<Connection> {
-        let connection = Connection::open_with_flags(&self.path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+        let connection = Connection::open_with_flags(
+            &self.path,
+            OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+        )?;
         connection.busy_timeout(self.timeout)?;
         for kind in MOMENT_KINDS {
             let (spelling, name) = (self.spelling, format!("tidemill_{kind}"));
@@ -72,7 +77,11 @@ impl Sqlite {
 impl Connector for Sqlite {
     fn snapshot(&self, _readers: usize, _cancel: &Cancel) -> Result<Box<dyn View>> {
         let connection = self.begin().map_err(|error| failed(error).within(self.path.display()))?;
-        Ok(Box::new(Transaction { connection: Arc::new(Mutex::new(connection)), spelling: self.spelling, clock: crate::machine_clock() }))
+        Ok(Box::new(Transaction {
+            connection: Arc::new(Mutex::new(connection)),
+            spelling: self.spelling,
+            clock: crate::machine_clock(),
+        }))
     }
 }
 
@@ -109,15 +118,22 @@ impl View for Transaction {
             name = from.strip_prefix("main.").unwrap_or(from).trim_matches('"');
             let tables = self.texts("SELECT name FROM sqlite_schema WHERE type IN ('table', 'view')")?;
             if !tables.iter().any(|table| table.eq_ignore_ascii_case(name)) {
-                return Err(Error::model(format!("the source has no table `{from}`: {}", suggestion(name, tables.iter().map(String::as_str)))));
+                return Err(Error::model(format!(
+                    "the source has no table `{from}`: {}",
+                    suggestion(name, tables.iter().map(String::as_str))
+                )));
             }
-            primary_key = self.texts(&format!("SELECT name FROM pragma_table_info({}) WHERE pk ORDER BY pk", quoted(name)))?;
+            primary_key =
+                self.texts(&format!("SELECT name FROM pragma_table_info({}) WHERE pk ORDER BY pk", quoted(name)))?;
         }
         let mut origin = Origin::new(definition, identifier(name))?;
         let declared: Vec<(String, Option<ColumnType>)> = {
             let connection = self.connection.lock();
             let statement = connection.prepare(&format!("SELECT * {}", origin.everything())).map_err(failed)?;
-            statement.columns().map(|column| (column.name().to_owned(), column.decl_type().and_then(declared_type))).collect()
+            statement
+                .columns()
+                .map(|column| (column.name().to_owned(), column.decl_type().and_then(declared_type)))
+                .collect()
         };
         let mut columns: Vec<Column> = declared.iter().map(|(name, _)| Column::new(name, ColumnType::Text)).collect();
         let policy = definition.incremental.as_ref();
@@ -126,7 +142,8 @@ impl View for Transaction {
         let ordered = [origin.range_column, stamp.and_then(|stamp| find_column(&columns, stamp).ok())];
         for (at, (given, (_, declared))) in overrides(definition, &columns)?.into_iter().zip(declared).enumerate() {
             // Dates are often declared as text, and the model's policy shows which are meant.
-            let holds_moments = ordered.contains(&Some(at)) && declared.as_ref().is_none_or(|kind| *kind == ColumnType::Text);
+            let holds_moments =
+                ordered.contains(&Some(at)) && declared.as_ref().is_none_or(|kind| *kind == ColumnType::Text);
             let column = &mut columns[at];
             match given.or(declared.filter(|_| !holds_moments)) {
                 Some(kind) => column.kind = kind,
@@ -164,12 +181,22 @@ fn declared_type(declared: &str) -> Option<ColumnType> {
         ("floa", ColumnType::Double),
         ("doub", ColumnType::Double),
     ];
-    words.into_iter().find(|(word, _)| name.contains(word)).map(|(_, kind)| kind).or_else(|| ColumnType::try_from(name).ok())
+    words
+        .into_iter()
+        .find(|(word, _)| name.contains(word))
+        .map(|(_, kind)| kind)
+        .or_else(|| ColumnType::try_from(name).ok())
 }
 
 impl Transaction {
     /// The type that holds all of a column's values.
-    fn learn(&self, name: &str, origin: &Origin, holds_moments: bool, stored: Option<&ColumnType>) -> Result<ColumnType> {
+    fn learn(
+        &self,
+        name: &str,
+        origin: &Origin,
+        holds_moments: bool,
+        stored: Option<&ColumnType>,
+    ) -> Result<ColumnType> {
         let mut kind = stored.cloned();
         self.each_row(&format!("SELECT {} {}", identifier(name), origin.everything()), |row| {
             let own = match row.get_ref(0).map_err(failed)? {
@@ -203,7 +230,9 @@ fn shown(value: ValueRef<'_>) -> String {
         ValueRef::Null => "NULL".to_owned(),
         ValueRef::Integer(value) => value.to_string(),
         ValueRef::Real(value) => value.to_string(),
-        ValueRef::Text(text) | ValueRef::Blob(text) => format!("`{}`", String::from_utf8_lossy(&text[..text.len().min(80)])),
+        ValueRef::Text(text) | ValueRef::Blob(text) => {
+            format!("`{}`", String::from_utf8_lossy(&text[..text.len().min(80)]))
+        }
     }
 }
 
@@ -213,16 +242,22 @@ fn moment(value: ValueRef<'_>, kind: &ColumnType, spelling: &Spelling) -> Result
     let micros = match value {
         ValueRef::Null => return Ok(None),
         ValueRef::Text(text) => {
-            let text = std::str::from_utf8(text).map_err(|_| WRONG_TYPE)?.trim();
+            let text = simdutf8::basic::from_utf8(text).map_err(|_| WRONG_TYPE)?.trim();
             return (!text_values::is_missing(text)).then(|| spelling.moment_as(text, kind)).transpose();
         }
-        ValueRef::Real(day) if (1e6..5_373_484.5).contains(&day) => ((day - JULIAN_1970) * 86_400_000.0).round() as i64 * 1000,
+        ValueRef::Real(day) if (1e6..5_373_484.5).contains(&day) => {
+            ((day - JULIAN_1970) * 86_400_000.0).round() as i64 * 1000
+        }
         // Eight digits may as well be yyyymmdd.
         ValueRef::Integer(seconds @ 100_000_000..=253_402_300_799) => seconds * MICROS_PER_SECOND,
         ValueRef::Real(seconds) if (1e8..253_402_300_799.0).contains(&seconds) => (seconds * 1e6).round() as i64,
         _ => return Err(Misfit::Other("is not a date, Unix seconds or a Julian day")),
     };
-    Ok(Some(if *kind == ColumnType::Date { micros.div_euclid(MICROS_PER_DAY) } else { spelling.instant_as(micros, kind) }))
+    Ok(Some(if *kind == ColumnType::Date {
+        micros.div_euclid(MICROS_PER_DAY)
+    } else {
+        spelling.instant_as(micros, kind)
+    }))
 }
 
 fn push(value: ValueRef<'_>, column: &mut ColumnBuilder, is_learned: bool, spelling: &Spelling) -> Pushed {
@@ -233,7 +268,9 @@ fn push(value: ValueRef<'_>, column: &mut ColumnBuilder, is_learned: bool, spell
         }
         // A time of day in a column that was learned as dates widens it.
         (ValueRef::Text(text), ColumnType::Date) if is_learned && text.contains(&b':') => Err(WRONG_TYPE),
-        (ValueRef::Integer(_) | ValueRef::Real(_), kind) if kind.is_moment() => column.push_int(moment(value, kind, spelling)?.unwrap_or(0)),
+        (ValueRef::Integer(_) | ValueRef::Real(_), kind) if kind.is_moment() => {
+            column.push_int(moment(value, kind, spelling)?.unwrap_or(0))
+        }
         (ValueRef::Integer(value), ColumnType::BigInt) => column.push_int(value),
         (ValueRef::Real(value), ColumnType::Double) => column.push_float(value),
         // SQLite itself keeps 15 digits of a decimal; the rest is noise from binary arithmetic.
@@ -241,7 +278,12 @@ fn push(value: ValueRef<'_>, column: &mut ColumnBuilder, is_learned: bool, spell
             spelling.push(&value.to_string(), column).or_else(|_| spelling.push(&format!("{value:.14e}"), column))
         }
         (ValueRef::Integer(_) | ValueRef::Real(_), _) => spelling.push(&shown(value), column),
-        (ValueRef::Text(text), _) => spelling.push(std::str::from_utf8(text).map_err(|_| Misfit::Other("is not UTF-8"))?, column),
+        (ValueRef::Text(text), _) => {
+            spelling.push(simdutf8::basic::from_utf8(text).map_err(|_| Misfit::Other("is not UTF-8"))?, column)
+        }
+        (ValueRef::Blob(bytes), ColumnType::Text) if simdutf8::basic::from_utf8(bytes).is_err() => {
+            Err(Misfit::Other("is not UTF-8"))
+        }
         (ValueRef::Blob(bytes), _) => column.push_bytes(bytes),
     };
     pushed.map_err(|misfit| if is_learned { Misfit::TooManyDigits } else { misfit })
@@ -271,8 +313,12 @@ impl Table {
     fn select(&self, columns: &[usize], read: &Read) -> String {
         let list: Vec<&str> = columns.iter().map(|column| self.names[*column].as_str()).collect();
         let list = if list.is_empty() { "1".to_owned() } else { list.join(", ") };
-        let limit = read.limit.filter(|_| self.takes(&read.filter)).map_or(String::new(), |limit| format!(" LIMIT {limit}"));
-        format!("SELECT {list} {}{limit}", self.origin.rows(self, &self.names, &read.filter.keeping(|part| self.takes(part)), None))
+        let limit =
+            read.limit.filter(|_| self.takes(&read.filter)).map_or(String::new(), |limit| format!(" LIMIT {limit}"));
+        format!(
+            "SELECT {list} {}{limit}",
+            self.origin.rows(self, &self.names, &read.filter.keeping(|part| self.takes(part)), None)
+        )
     }
 
     fn comparable(&self, column: usize, written: &str) -> String {
@@ -294,7 +340,12 @@ impl Dialect for Table {
     }
 
     fn compare(&self, column: usize, written: &str, how: Comparison, value: &ArrayRef) -> String {
-        format!("{} {} {}", self.comparable(column, written), how.symbol(), self.comparable(column, &self.literal(column, value)))
+        format!(
+            "{} {} {}",
+            self.comparable(column, written),
+            how.symbol(),
+            self.comparable(column, &self.literal(column, value))
+        )
     }
 
     fn is_in(&self, _columns: &[usize], _written: &[String], _values: &[ArrayRef]) -> String {
@@ -324,7 +375,8 @@ impl Reader for Table {
                 for (at, (builder, column)) in batch.columns.iter_mut().zip(&described).enumerate() {
                     let value = row.get_ref(at).map_err(failed)?;
                     bytes += if let ValueRef::Text(long) | ValueRef::Blob(long) = value { long.len() } else { 8 };
-                    push(value, builder, column.learned, &self.transaction.spelling).map_err(|misfit| misfit.error(column, shown(value)))?;
+                    push(value, builder, column.learned, &self.transaction.spelling)
+                        .map_err(|misfit| misfit.error(column, shown(value)))?;
                 }
                 if batch.end_row(bytes) { batch.flush(sink) } else { Ok(()) }
             })?;
@@ -334,12 +386,16 @@ impl Reader for Table {
 
     fn poll(&self, sql: &str, column: usize, bounds: [i64; 2]) -> Result<String> {
         // A bare date sorts at or before every way of writing that day's times.
-        let bound = |bound| self.literal(column, &value_of(&self.columns[column].kind, bound)).replace(" 00:00:00'", "'");
+        let bound =
+            |bound| self.literal(column, &value_of(&self.columns[column].kind, bound)).replace(" 00:00:00'", "'");
         let mut answer = String::new();
-        self.transaction.each_row(&RangeQuery::bind(sql, &bound(bounds[0]), &bound(bounds[1])).map_err(Error::model)?, |row| {
-            answer.extend((0..).map_while(|at| row.get_ref(at).ok()).map(|value| format!("{value:?}")));
-            Ok(())
-        })?;
+        self.transaction.each_row(
+            &RangeQuery::bind(sql, &bound(bounds[0]), &bound(bounds[1])).map_err(Error::model)?,
+            |row| {
+                answer.extend((0..).map_while(|at| row.get_ref(at).ok()).map(|value| format!("{value:?}")));
+                Ok(())
+            },
+        )?;
         Ok(answer)
     }
 }

@@ -20,11 +20,15 @@ pub(crate) struct Spelling {
 
 /// Words for "no value". They count only in columns that are not text: NA is also Namibia.
 pub(crate) fn is_missing(text: &str) -> bool {
-    text.len() <= 4 && ["", "na", "n/a", "#n/a", "null", "none", "\\n", "-"].iter().any(|word| word.eq_ignore_ascii_case(text))
+    text.len() <= 4
+        && ["", "na", "n/a", "#n/a", "null", "none", "\\n", "-"].iter().any(|word| word.eq_ignore_ascii_case(text))
 }
 
 pub(crate) fn truth(text: &str) -> Option<bool> {
-    [("true", true), ("false", false)].into_iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|(_, value)| value)
+    [("true", true), ("false", false)]
+        .into_iter()
+        .find(|(word, _)| word.eq_ignore_ascii_case(text))
+        .map(|(_, value)| value)
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -57,7 +61,9 @@ pub(crate) fn number(text: &str, mark: u8) -> Option<Number> {
                 let digit = i64::from(c as u8 - b'0');
                 match count {
                     ..18 => small = small * 10 + digit,
-                    18..76 => large = Some(large.unwrap_or(small.into()).wrapping_mul(10.into()).wrapping_add(digit.into())),
+                    18..76 => {
+                        large = Some(large.unwrap_or(small.into()).wrapping_mul(10.into()).wrapping_add(digit.into()))
+                    }
                     _ => return None,
                 }
                 count += 1;
@@ -119,7 +125,11 @@ impl<'a> Cursor<'a> {
     }
 
     fn field(&mut self) -> &'a str {
-        if self.0.starts_with(|c: char| c.is_ascii_digit()) { self.digits() } else { self.run(|byte| byte.is_ascii_alphabetic()) }
+        if self.0.starts_with(|c: char| c.is_ascii_digit()) {
+            self.digits()
+        } else {
+            self.run(|byte| byte.is_ascii_alphabetic())
+        }
     }
 
     fn skip(&mut self, start: char) -> bool {
@@ -129,7 +139,8 @@ impl<'a> Cursor<'a> {
     /// The day, and whether the order of day and month had to be given.
     fn date(&mut self, order: DateOrder) -> Option<(NaiveDate, bool)> {
         let is_gap = |byte| b"-/., ".contains(&byte);
-        let (first, gap, second, _, third) = (self.field(), self.run(is_gap), self.field(), self.run(is_gap), self.digits());
+        let (first, gap, second, _, third) =
+            (self.field(), self.run(is_gap), self.field(), self.run(is_gap), self.digits());
         let is_name = |field: &str| field.starts_with(|c: char| c.is_ascii_alphabetic());
         let (year, month, day, needs_order) = match (first.len(), third.len()) {
             (_, 4) if is_name(first) => (third, first, second, false),
@@ -155,9 +166,12 @@ impl<'a> Cursor<'a> {
         let minute = self.skip(':').then(|| self.sixtieths())??;
         let second = if self.skip(':') { self.sixtieths()? } else { 0 };
         let fraction = if self.skip('.') || self.skip(',') { self.digits() } else { "" };
-        let micros = fraction.bytes().chain([b'0'; 6]).take(6).fold(0, |micros, digit| micros * 10 + i64::from(digit - b'0'));
+        let micros =
+            fraction.bytes().chain([b'0'; 6]).take(6).fold(0, |micros, digit| micros * 10 + i64::from(digit - b'0'));
         self.0 = self.0.trim_start();
-        if let Some(half) = ["am", "pm"].iter().position(|half| self.0.get(..2).is_some_and(|word| word.eq_ignore_ascii_case(half))) {
+        if let Some(half) =
+            ["am", "pm"].iter().position(|half| self.0.get(..2).is_some_and(|word| word.eq_ignore_ascii_case(half)))
+        {
             hour = (1..=12).contains(&hour).then_some(hour % 12 + 12 * half as i64)?;
             self.0 = self.0[2..].trim_start();
         }
@@ -213,7 +227,9 @@ impl Spelling {
             Some(order) => read(order),
             None => match (read(DateOrder::Dmy), read(DateOrder::Mdy)) {
                 (Some(one), Some(other)) if one.micros != other.micros => {
-                    return Err(Misfit::Other("may have its day or its month first (set date_order = \"dmy\" or \"mdy\")"));
+                    return Err(Misfit::Other(
+                        "may have its day or its month first (set date_order = \"dmy\" or \"mdy\")",
+                    ));
                 }
                 (one, other) => one.or(other),
             },
@@ -240,11 +256,15 @@ impl Spelling {
         }
         match &column.kind {
             ColumnType::Boolean => {
-                let short = ["0 f n no", "1 t y yes"].iter().position(|words| words.split(' ').any(|word| word.eq_ignore_ascii_case(text)));
+                let short = ["0 f n no", "1 t y yes"]
+                    .iter()
+                    .position(|words| words.split(' ').any(|word| word.eq_ignore_ascii_case(text)));
                 let value = truth(text).or(short.map(|index| index == 1));
                 column.push_int(value.ok_or(Misfit::Other("is neither true nor false"))?.into())
             }
-            ColumnType::Real | ColumnType::Double => column.push_float(float(text, self.decimal_mark).ok_or(NOT_A_NUMBER)?),
+            ColumnType::Real | ColumnType::Double => {
+                column.push_float(float(text, self.decimal_mark).ok_or(NOT_A_NUMBER)?)
+            }
             ColumnType::Time => column.push_int(time_of_day(text).ok_or(Misfit::Other("is not a time of day"))?),
             kind if kind.is_moment() => column.push_int(self.moment_as(text, kind)?),
             kind => {

@@ -56,8 +56,21 @@ pub(crate) struct Flat {
 /// Whether the expression gives the same for a row wherever and however often it is evaluated.
 pub(crate) fn is_movable(expr: &Expr) -> bool {
     let is_bound = |expr: &Expr| {
-        use Expr::{Exists, HigherOrderFunction, InSubquery, OuterReferenceColumn, Placeholder, ScalarSubquery, SetComparison, Unnest};
-        let needs_more = matches!(expr, Exists(_) | InSubquery(_) | ScalarSubquery(_) | SetComparison(_) | OuterReferenceColumn(..) | Placeholder(_) | Unnest(_) | HigherOrderFunction(_));
+        use Expr::{
+            Exists, HigherOrderFunction, InSubquery, OuterReferenceColumn, Placeholder, ScalarSubquery, SetComparison,
+            Unnest,
+        };
+        let needs_more = matches!(
+            expr,
+            Exists(_)
+                | InSubquery(_)
+                | ScalarSubquery(_)
+                | SetComparison(_)
+                | OuterReferenceColumn(..)
+                | Placeholder(_)
+                | Unnest(_)
+                | HigherOrderFunction(_)
+        );
         Ok(needs_more || expr.is_volatile_node())
     };
     !expr.exists(is_bound).unwrap_or(true)
@@ -97,7 +110,8 @@ fn sides(join: &Join) -> Option<(LinkKind, bool)> {
         _ => return None,
     };
     let is_keyed = join.filter.is_none() && !join.on.is_empty() && (kind != LinkKind::NotIn || join.on.len() == 1);
-    let is_plain = join.null_equality == NullEquality::NullEqualsNothing && join.on.iter().flat_map(|(left, right)| [left, right]).chain(&join.filter).all(is_movable);
+    let is_plain = join.null_equality == NullEquality::NullEqualsNothing
+        && join.on.iter().flat_map(|(left, right)| [left, right]).chain(&join.filter).all(is_movable);
     (is_plain && (kind == LinkKind::Inner || is_keyed)).then_some((kind, is_swapped))
 }
 
@@ -110,7 +124,10 @@ impl Flat {
 
     /// The leaves whose columns `expr` uses.
     pub fn leaves_of(&self, expr: &Expr) -> BTreeSet<usize> {
-        expr.column_refs().into_iter().filter_map(|column| self.leaves.iter().position(|leaf| column.relation.as_ref() == Some(&leaf.name))).collect()
+        expr.column_refs()
+            .into_iter()
+            .filter_map(|column| self.leaves.iter().position(|leaf| column.relation.as_ref() == Some(&leaf.name)))
+            .collect()
     }
 
     /// The columns of all leaves.
@@ -123,12 +140,19 @@ impl Flat {
             Origin::Table(table, _) => (table.name.as_str(), &table.rows.schema),
             Origin::Plan(plan) => ("subquery", plan.schema().inner()),
         };
-        let mut names = std::iter::once(base.to_owned()).chain((2..).map(|number| format!("{base}_{number}"))).map(TableReference::bare);
-        let name = names.find(|name| self.leaves.iter().all(|leaf| leaf.name != *name)).unwrap_or_else(|| TableReference::bare(base));
+        let mut names = std::iter::once(base.to_owned())
+            .chain((2..).map(|number| format!("{base}_{number}")))
+            .map(TableReference::bare);
+        let name = names
+            .find(|name| self.leaves.iter().all(|leaf| leaf.name != *name))
+            .unwrap_or_else(|| TableReference::bare(base));
         let fields = schema.fields().iter().enumerate().map(|(at, field)| {
             let is_repeat = schema.fields()[..at].iter().any(|other| other.name() == field.name());
             let own = field.as_ref().clone().with_nullable(true);
-            (Some(name.clone()), Arc::new(if is_repeat { own.with_name(format!("{} {at}", field.name())) } else { own }))
+            (
+                Some(name.clone()),
+                Arc::new(if is_repeat { own.with_name(format!("{} {at}", field.name())) } else { own }),
+            )
         });
         let schema = DFSchema::new_with_metadata(fields.collect(), Default::default())?;
         let columns = schema.columns().into_iter().map(Expr::Column).collect();
@@ -147,8 +171,14 @@ impl Flat {
             inline(&unqualified.data()?, &whole, &columns)
         };
         let filters = scan.filters.iter().map(by_name).collect::<Result<Vec<_>>>()?;
-        self.leaves.last_mut().into_iter().for_each(|leaf| leaf.filters = filters.iter().cloned().flat_map(split_conjunction_owned).collect());
-        Ok(scan.projection.as_ref().map_or_else(|| columns.clone(), |chosen| chosen.iter().map(|at| columns[*at].clone()).collect()))
+        self.leaves
+            .last_mut()
+            .into_iter()
+            .for_each(|leaf| leaf.filters = filters.iter().cloned().flat_map(split_conjunction_owned).collect());
+        Ok(scan
+            .projection
+            .as_ref()
+            .map_or_else(|| columns.clone(), |chosen| chosen.iter().map(|at| columns[*at].clone()).collect()))
     }
 
     /// Adds the side of an outer, semi or anti join that is looked into, as one leaf.
@@ -156,7 +186,9 @@ impl Flat {
         let (leaves, conditions) = (self.leaves.len(), self.conditions.len());
         let outputs = self.add(plan)?;
         // Where nothing matches, an outer join makes the columns NULL, not what would be computed from NULL.
-        if self.leaves.len() == leaves + 1 && (kind != LinkKind::Left || outputs.iter().all(|output| matches!(output, Expr::Column(_)))) {
+        if self.leaves.len() == leaves + 1
+            && (kind != LinkKind::Left || outputs.iter().all(|output| matches!(output, Expr::Column(_))))
+        {
             let own = self.conditions.split_off(conditions);
             self.leaves[leaves].filters.extend(own);
             return Ok(outputs);
@@ -198,7 +230,11 @@ impl Flat {
             LogicalPlan::Projection(projection) if projection.expr.iter().all(is_movable) => {
                 let (leaves, conditions) = (self.leaves.len(), self.conditions.len());
                 let columns = self.add(&projection.input)?;
-                let outputs = projection.expr.iter().map(|expr| inline(expr, projection.input.schema(), &columns)).collect::<Result<Vec<_>>>()?;
+                let outputs = projection
+                    .expr
+                    .iter()
+                    .map(|expr| inline(expr, projection.input.schema(), &columns))
+                    .collect::<Result<Vec<_>>>()?;
                 if outputs.iter().all(is_small) {
                     return Ok(outputs);
                 }
@@ -207,7 +243,11 @@ impl Flat {
             }
             LogicalPlan::Filter(filter) if is_movable(&filter.predicate) => {
                 let columns = self.add(&filter.input)?;
-                self.conditions.extend(split_conjunction_owned(inline(&filter.predicate, filter.input.schema(), &columns)?));
+                self.conditions.extend(split_conjunction_owned(inline(
+                    &filter.predicate,
+                    filter.input.schema(),
+                    &columns,
+                )?));
                 return Ok(columns);
             }
             LogicalPlan::Join(join) => {

@@ -17,7 +17,9 @@ use datafusion::logical_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalN
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties, StatisticsArgs};
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties, StatisticsArgs,
+};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, ExtensionPlanner, PhysicalPlanner};
 use futures::stream::BoxStream;
 
@@ -116,11 +118,17 @@ struct Exec {
 
 impl Exec {
     fn plan(operator: &Arc<dyn Operator>, setting: Setting) -> Arc<dyn ExecutionPlan> {
-        let partitions = Partitioning::UnknownPartitioning(operator.partitions(setting.state.config().target_partitions()));
+        let partitions =
+            Partitioning::UnknownPartitioning(operator.partitions(setting.state.config().target_partitions()));
         let equivalences = EquivalenceProperties::new(Arc::clone(&setting.schema));
         let properties = PlanProperties::new(equivalences, partitions, EmissionType::Incremental, Boundedness::Bounded);
         let run = Arc::clone(operator).start(setting.clone());
-        Arc::new(Self { operator: Arc::clone(operator), setting, properties: Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative)), run })
+        Arc::new(Self {
+            operator: Arc::clone(operator),
+            setting,
+            properties: Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative)),
+            run,
+        })
     }
 }
 
@@ -153,7 +161,10 @@ impl ExecutionPlan for Exec {
         vec![false; self.setting.inputs.len()]
     }
 
-    fn apply_expressions(&self, _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>) -> Result<TreeNodeRecursion> {
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
         Ok(TreeNodeRecursion::Continue)
     }
 
@@ -171,7 +182,10 @@ impl ExecutionPlan for Exec {
 
     fn statistics_from_inputs(&self, _: &[Arc<Statistics>], args: &StatisticsArgs) -> Result<Arc<Statistics>> {
         let parts = args.partition().map_or(1, |_| self.properties.partitioning.partition_count());
-        Ok(Arc::new(Statistics::new_unknown(&self.schema()).with_num_rows(Precision::Inexact(self.operator.estimated_rows() / parts))))
+        Ok(Arc::new(
+            Statistics::new_unknown(&self.schema())
+                .with_num_rows(Precision::Inexact(self.operator.estimated_rows() / parts)),
+        ))
     }
 }
 
@@ -188,7 +202,11 @@ impl ExtensionPlanner for NodePlanner {
         _: &dyn Session,
         _: &PhysicalPlanningContext,
     ) -> Result<Option<Arc<dyn ExecutionPlan>>> {
-        let setting = |node: &Node| Setting { state: Arc::clone(&self.0), schema: Arc::clone(node.schema.inner()), inputs: inputs.to_vec() };
+        let setting = |node: &Node| Setting {
+            state: Arc::clone(&self.0),
+            schema: Arc::clone(node.schema.inner()),
+            inputs: inputs.to_vec(),
+        };
         Ok(node.as_any().downcast_ref::<Node>().map(|node| Exec::plan(&node.operator, setting(node))))
     }
 }

@@ -41,14 +41,26 @@ fn check_size(tokens: &[TokenWithSpan]) -> Result<()> {
                 Keyword::UNION | Keyword::INTERSECT | Keyword::EXCEPT => levels[last] = (0, levels[last].1 + 1),
                 Keyword::WHEN => levels[last].0 = levels[last].0.min(CHAIN_MAX / 2),
                 Keyword::JOIN => joins += 1,
-                Keyword::AND | Keyword::OR | Keyword::IS | Keyword::AT | Keyword::LIKE | Keyword::ILIKE | Keyword::IN | Keyword::COLLATE => levels[last].0 += 1,
+                Keyword::AND
+                | Keyword::OR
+                | Keyword::IS
+                | Keyword::AT
+                | Keyword::LIKE
+                | Keyword::ILIKE
+                | Keyword::IN
+                | Keyword::COLLATE => levels[last].0 += 1,
                 _ => {}
             },
             Token::Whitespace(_) | Token::Number(..) | Token::SingleQuotedString(_) | Token::Period => {}
             _ => levels[last].0 += 1,
         }
-        if levels.len() > NESTING_MAX || joins > JOINS_MAX || levels.iter().map(|(operators, sets)| operators + sets).sum::<usize>() > CHAIN_MAX {
-            return plan_err!("the SQL is too deep: at most {NESTING_MAX} nested brackets, {JOINS_MAX} joins and {CHAIN_MAX} operators in a chain");
+        if levels.len() > NESTING_MAX
+            || joins > JOINS_MAX
+            || levels.iter().map(|(operators, sets)| operators + sets).sum::<usize>() > CHAIN_MAX
+        {
+            return plan_err!(
+                "the SQL is too deep: at most {NESTING_MAX} nested brackets, {JOINS_MAX} joins and {CHAIN_MAX} operators in a chain"
+            );
         }
     }
     Ok(())
@@ -59,7 +71,9 @@ pub(crate) fn tokens(sql: &str, is_folded: impl Fn(&str) -> bool) -> Result<(Vec
     if sql.len() > SQL_BYTES_MAX {
         return plan_err!("the SQL is longer than {} MB", SQL_BYTES_MAX >> 20);
     }
-    let mut tokens = Tokenizer::new(&GenericDialect, sql).tokenize_with_location().map_err(|error| DataFusionError::from(ParserError::from(error)))?;
+    let mut tokens = Tokenizer::new(&GenericDialect, sql)
+        .tokenize_with_location()
+        .map_err(|error| DataFusionError::from(ParserError::from(error)))?;
     check_size(&tokens)?;
     let (mut written, mut follows_as) = (Spellings::new(), false);
     for token in tokens.iter_mut().filter(|token| !matches!(token.token, Token::Whitespace(_))) {
@@ -87,12 +101,17 @@ impl VisitorMut for Corrections {
     fn post_visit_expr(&mut self, expr: &mut ast::Expr) -> ControlFlow<()> {
         match expr {
             ast::Expr::AtTimeZone { timestamp, time_zone } => {
-                let args = [time_zone, timestamp].map(|arg| ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Expr(arg.as_ref().clone())));
+                let args = [time_zone, timestamp]
+                    .map(|arg| ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Expr(arg.as_ref().clone())));
                 *expr = ast::Expr::Function(ast::Function {
                     name: vec![ast::Ident::new(TIMEZONE)].into(),
                     uses_odbc_syntax: false,
                     parameters: ast::FunctionArguments::None,
-                    args: ast::FunctionArguments::List(ast::FunctionArgumentList { duplicate_treatment: None, args: args.into(), clauses: Vec::new() }),
+                    args: ast::FunctionArguments::List(ast::FunctionArgumentList {
+                        duplicate_treatment: None,
+                        args: args.into(),
+                        clauses: Vec::new(),
+                    }),
                     filter: None,
                     null_treatment: None,
                     over: None,
@@ -100,9 +119,15 @@ impl VisitorMut for Corrections {
                 });
             }
             // A decimal cannot hold 1e300.
-            ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Number(number, _), .. }) if number.contains(['e', 'E']) => {
+            ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Number(number, _), .. })
+                if number.contains(['e', 'E']) =>
+            {
                 let value = ast::Value::SingleQuotedString(number.clone()).into();
-                *expr = ast::Expr::TypedString(ast::TypedString { data_type: ast::DataType::DoublePrecision, value, uses_odbc_syntax: false });
+                *expr = ast::Expr::TypedString(ast::TypedString {
+                    data_type: ast::DataType::DoublePrecision,
+                    value,
+                    uses_odbc_syntax: false,
+                });
             }
             _ => {}
         }
@@ -114,7 +139,17 @@ fn correct(statement: &mut Statement) -> Result<()> {
     use ast::Statement::{Explain, ExplainTable, Query, ShowColumns, ShowFunctions, ShowTables};
     match statement {
         Statement::Explain(explain) => correct(&mut explain.statement),
-        Statement::Statement(inner) if matches!(**inner, Query(_) | Explain { .. } | ExplainTable { .. } | ShowTables { .. } | ShowColumns { .. } | ShowFunctions { .. }) => {
+        Statement::Statement(inner)
+            if matches!(
+                **inner,
+                Query(_)
+                    | Explain { .. }
+                    | ExplainTable { .. }
+                    | ShowTables { .. }
+                    | ShowColumns { .. }
+                    | ShowFunctions { .. }
+            ) =>
+        {
             let _ = inner.visit(&mut Corrections);
             Ok(())
         }
@@ -124,7 +159,8 @@ fn correct(statement: &mut Statement) -> Result<()> {
 
 pub(crate) fn parse(sql: &str, is_folded: impl Fn(&str) -> bool) -> Result<Parsed> {
     let (tokens, written) = tokens(sql, is_folded)?;
-    let mut statements = DFParserBuilder::new(tokens).with_recursion_limit(3 * NESTING_MAX).build()?.parse_statements()?;
+    let mut statements =
+        DFParserBuilder::new(tokens).with_recursion_limit(3 * NESTING_MAX).build()?.parse_statements()?;
     let (Some(mut statement), None) = (statements.pop_front(), statements.pop_front()) else {
         return plan_err!("give exactly one SQL statement");
     };

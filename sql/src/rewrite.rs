@@ -32,7 +32,10 @@ pub(crate) struct Rewriter {
 pub(crate) fn union(parts: Vec<LogicalPlan>) -> Result<LogicalPlan> {
     match <[LogicalPlan; 1]>::try_from(parts) {
         Ok([only]) => Ok(only),
-        Err(parts) => Ok(LogicalPlan::Union(Union { schema: Arc::clone(parts[0].schema()), inputs: parts.into_iter().map(Arc::new).collect() })),
+        Err(parts) => Ok(LogicalPlan::Union(Union {
+            schema: Arc::clone(parts[0].schema()),
+            inputs: parts.into_iter().map(Arc::new).collect(),
+        })),
     }
 }
 
@@ -44,7 +47,9 @@ impl Rewriter {
     pub fn rewrite(self, plan: LogicalPlan) -> Result<LogicalPlan> {
         plan.transform_down_with_subqueries(|plan| {
             let replacement = match &plan {
-                LogicalPlan::TableScan(scan) => ModelTable::of(scan).map(|table| self.scan(&plan, scan, &table)).transpose()?,
+                LogicalPlan::TableScan(scan) => {
+                    ModelTable::of(scan).map(|table| self.scan(&plan, scan, &table)).transpose()?
+                }
                 _ if self.scope < Scope::Everything => None,
                 LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate)?,
                 LogicalPlan::Join(_) | LogicalPlan::Projection(_) | LogicalPlan::Filter(_) => self.joins(&plan)?,
@@ -63,12 +68,17 @@ impl Rewriter {
 
     fn scan(self, plan: &LogicalPlan, scan: &TableScan, table: &ModelTable) -> Result<LogicalPlan> {
         if let Some(live) = &table.live {
-            let stored = live.has_stored_rows().then(|| self.rewrite(LogicalPlan::TableScan(live::stored_only(scan, table)))).transpose()?;
+            let stored = live
+                .has_stored_rows()
+                .then(|| self.rewrite(LogicalPlan::TableScan(live::stored_only(scan, table))))
+                .transpose()?;
             return union(stored.into_iter().chain([live.scan(scan, self.scope > Scope::Plain)?]).collect());
         }
         if let Some(filter) = conjunction(scan.filters.clone()).filter(|_| self.scope == Scope::Plain) {
             let whole = LogicalPlanBuilder::scan(scan.table_name.clone(), Arc::clone(&scan.source), None)?;
-            return self.rewrite(whole.filter(filter)?.project(plan.schema().columns().into_iter().map(Expr::Column))?.build()?);
+            return self.rewrite(
+                whole.filter(filter)?.project(plan.schema().columns().into_iter().map(Expr::Column))?.build()?,
+            );
         }
         let flat = Flat::of(plan)?;
         let encoded = self.encoded(&flat, Output::Rows(flat.outputs.clone()), plan)?;
@@ -114,6 +124,10 @@ impl Rewriter {
 /// `partial` in terms of the leaves of its input.
 fn inlined(partial: &Partial, input: &LogicalPlan, flat: &Flat) -> Result<Partial> {
     let inline = |expr: &Expr| inline(expr, input.schema(), &flat.outputs);
-    let measures = partial.measures.iter().map(|measure| Ok(Measure { argument: inline(&measure.argument)?, ..measure.clone() }));
-    Ok(Partial { groups: partial.groups.iter().map(inline).collect::<Result<_>>()?, measures: measures.collect::<Result<_>>()? })
+    let measures =
+        partial.measures.iter().map(|measure| Ok(Measure { argument: inline(&measure.argument)?, ..measure.clone() }));
+    Ok(Partial {
+        groups: partial.groups.iter().map(inline).collect::<Result<_>>()?,
+        measures: measures.collect::<Result<_>>()?,
+    })
 }

@@ -33,8 +33,10 @@ fn compile(sql: &str, schema: &Schema, zone: Tz) -> Result<RowFilter> {
     parser.expect_token(&Token::EOF)?;
     let _ = expr.visit(&mut parse::Corrections);
 
-    let in_zone = |data_type: &DataType| column_type(data_type).map_or(data_type.clone(), |kind| arrow_type(&kind, zone.name()));
-    let fields: Vec<_> = folded.fields().iter().map(|field| field.as_ref().clone().with_data_type(in_zone(field.data_type()))).collect();
+    let in_zone =
+        |data_type: &DataType| column_type(data_type).map_or(data_type.clone(), |kind| arrow_type(&kind, zone.name()));
+    let fields: Vec<_> =
+        folded.fields().iter().map(|field| field.as_ref().clone().with_data_type(in_zone(field.data_type()))).collect();
     let whole = Arc::new(DFSchema::try_from(Schema::new(fields))?);
     let mut state = semantics::state(zone, SessionConfig::new(), |builder| builder)?;
     state.mark_start_execution();
@@ -46,14 +48,24 @@ fn compile(sql: &str, schema: &Schema, zone: Tz) -> Result<RowFilter> {
         return plan_err!("it is not a condition");
     }
     let condition = analyzed.expressions().swap_remove(0).unalias();
-    let columns = condition.column_refs().into_iter().map(|column| whole.index_of_column(column)).collect::<Result<Vec<_>>>()?;
+    let columns =
+        condition.column_refs().into_iter().map(|column| whole.index_of_column(column)).collect::<Result<Vec<_>>>()?;
     let used = whole.as_arrow().project(&columns)?;
     let physical = state.create_physical_expr(condition, &DFSchema::try_from(used.clone())?)?;
     let keeps = move |batch: &datafusion::arrow::array::RecordBatch| {
         let failed = |error: DataFusionError| Error::at_source(format!("`filter`: {}", from_datafusion(error)));
-        let arrays = batch.columns().iter().zip(used.fields()).map(|(array, field)| cast(array, field.data_type()).map_err(Error::bug));
+        let arrays = batch
+            .columns()
+            .iter()
+            .zip(used.fields())
+            .map(|(array, field)| cast(array, field.data_type()).map_err(Error::bug));
         let batch = batch_of(arrays.collect::<Result<_, _>>()?, batch.num_rows())?;
-        Ok(physical.evaluate(&batch).and_then(|kept| kept.into_array(batch.num_rows())).map_err(failed)?.as_boolean().clone())
+        Ok(physical
+            .evaluate(&batch)
+            .and_then(|kept| kept.into_array(batch.num_rows()))
+            .map_err(failed)?
+            .as_boolean()
+            .clone())
     };
     Ok(RowFilter { columns, keeps: Box::new(keeps) })
 }

@@ -29,9 +29,9 @@ use crate::live::{self, Live, Sources};
 use crate::operator::{BatchStream, physical};
 use crate::parse::{self, Spellings};
 use crate::rewrite::{Rewriter, Scope};
+use crate::semantics;
 use crate::system::{self, System};
 use crate::table::{self, ModelTable, Rows};
-use crate::semantics;
 
 const CATALOG: &str = "tidemill";
 const PLANS_MAX: usize = 512;
@@ -46,7 +46,8 @@ pub struct Resources {
 
 impl Resources {
     pub fn new(memory_bytes: usize, threads: usize) -> tidemill_model::Result<Self> {
-        let environment = RuntimeEnvBuilder::new().with_memory_pool(Arc::new(FairSpillPool::new(memory_bytes))).build_arc();
+        let environment =
+            RuntimeEnvBuilder::new().with_memory_pool(Arc::new(FairSpillPool::new(memory_bytes))).build_arc();
         Ok(Self { environment: environment.map_err(from_datafusion)?, threads })
     }
 }
@@ -87,13 +88,19 @@ pub struct Session {
 
 impl Session {
     /// Without a version, only the system tables can be read.
-    pub fn new(store: &Store, version: Option<Version>, context: &Context, resources: &Resources) -> tidemill_model::Result<Self> {
+    pub fn new(
+        store: &Store,
+        version: Option<Version>,
+        context: &Context,
+        resources: &Resources,
+    ) -> tidemill_model::Result<Self> {
         Self::build(store, version.map(Arc::new), context, resources).map_err(from_datafusion)
     }
 
     fn build(store: &Store, version: Option<Arc<Version>>, context: &Context, resources: &Resources) -> Result<Self> {
         let zone = version.as_ref().map_or(context.model_zone, |version| version.manifest.model.time_zone);
-        let (public, mut spellings, mut folded, mut distinct) = (MemorySchemaProvider::new(), HashMap::new(), HashSet::new(), HashSet::new());
+        let (public, mut spellings, mut folded, mut distinct) =
+            (MemorySchemaProvider::new(), HashMap::new(), HashSet::new(), HashSet::new());
         if let Some(version) = &version {
             let sources = Arc::new(Sources::new(version.manifest.model.sources.clone(), context.clone()));
             for (name, stored) in &version.manifest.tables {
@@ -106,23 +113,37 @@ impl Session {
                         own.insert(field.name().clone(), column.name.clone());
                     }
                 }
-                folded.extend(own.values().cloned().chain(Some(name.clone()).filter(|name| *name != name.to_ascii_lowercase())));
+                folded.extend(
+                    own.values().cloned().chain(Some(name.clone()).filter(|name| *name != name.to_ascii_lowercase())),
+                );
                 spellings.insert(name.to_ascii_lowercase(), own);
-                let live = stored.definition.has_live_rows().then(|| Live::new(name, stored, &sources).map(Arc::new)).transpose().map_err(external)?;
+                let live = stored
+                    .definition
+                    .has_live_rows()
+                    .then(|| Live::new(name, stored, &sources).map(Arc::new))
+                    .transpose()
+                    .map_err(external)?;
                 let rows = Arc::new(Rows::new(schema, stored.segments(), &version.files, &stored.key));
-                public.register_table(name.to_ascii_lowercase(), Arc::new(ModelTable { name: name.clone(), rows, live }))?;
+                public.register_table(
+                    name.to_ascii_lowercase(),
+                    Arc::new(ModelTable { name: name.clone(), rows, live }),
+                )?;
             }
         }
         folded.retain(|name| !distinct.contains(name));
         let catalog = MemoryCatalogProvider::new();
         catalog.register_schema("public", Arc::new(public))?;
-        catalog.register_schema(system::SCHEMA, Arc::new(System { store: store.clone(), version: version.clone(), zone }))?;
+        catalog.register_schema(
+            system::SCHEMA,
+            Arc::new(System { store: store.clone(), version: version.clone(), zone }),
+        )?;
         let config = SessionConfig::new()
             .with_default_catalog_and_schema(CATALOG, "public")
             .with_create_default_catalog_and_schema(false)
             .with_information_schema(true)
             .with_target_partitions(resources.threads);
-        let state = semantics::state(zone, config, |builder| builder.with_runtime_env(Arc::clone(&resources.environment)))?;
+        let state =
+            semantics::state(zone, config, |builder| builder.with_runtime_env(Arc::clone(&resources.environment)))?;
         state.catalog_list().register_catalog(CATALOG.to_owned(), Arc::new(catalog));
         Ok(Self { state, store: store.clone(), version, spellings, folded, plans: Mutex::default() })
     }
@@ -134,12 +155,18 @@ impl Session {
     /// Names the table that is missing, and returns the folded names of the model's tables that the statement reads.
     fn check_tables(&self, references: Vec<TableReference>) -> Result<Vec<String>> {
         let own = references.iter().filter(|reference| reference.schema().is_none_or(|schema| schema == "public"));
-        let own: Vec<String> = own.map(|reference| reference.table().to_owned()).filter(|name| !self.state.table_functions().contains_key(name) || self.spellings.contains_key(name)).collect();
+        let own: Vec<String> = own
+            .map(|reference| reference.table().to_owned())
+            .filter(|name| !self.state.table_functions().contains_key(name) || self.spellings.contains_key(name))
+            .collect();
         match (own.iter().find(|name| !self.spellings.contains_key(*name)), &self.version) {
             (None, _) => Ok(own),
             (Some(_), None) => Err(external(self.store.unrefreshed())),
             (Some(name), Some(version)) => {
-                plan_err!("there is no table `{name}`: {}", suggestion(name, version.manifest.tables.keys().map(String::as_str)))
+                plan_err!(
+                    "there is no table `{name}`: {}",
+                    suggestion(name, version.manifest.tables.keys().map(String::as_str))
+                )
             }
         }
     }
@@ -149,14 +176,23 @@ impl Session {
         let parse::Parsed { statement, written } = parse::parse(sql, |name| self.folded.contains(name))?;
         let tables = self.check_tables(state.resolve_table_references(&statement)?)?;
         let plan = state.statement_to_plan(statement).await?;
-        SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false).verify_plan(&plan)?;
+        SQLOptions::new()
+            .with_allow_ddl(false)
+            .with_allow_dml(false)
+            .with_allow_statements(false)
+            .verify_plan(&plan)?;
         let (plan, is_explained) = match plan {
             LogicalPlan::Explain(explain) => (Arc::unwrap_or_clone(explain.plan), true),
             other => (other, false),
         };
         let spelled = |(table, field): (Option<&TableReference>, &Arc<datafusion::arrow::datatypes::Field>)| {
             let own = table.map(TableReference::table).filter(|table| self.spellings.contains_key(*table));
-            let stored = || own.map_or_else(|| tables.iter().find_map(|table| self.spellings[table].get(field.name())), |own| self.spellings[own].get(field.name()));
+            let stored = || {
+                own.map_or_else(
+                    || tables.iter().find_map(|table| self.spellings[table].get(field.name())),
+                    |own| self.spellings[own].get(field.name()),
+                )
+            };
             written.get(field.name()).filter(|_| own.is_none()).or_else(stored).unwrap_or(field.name()).clone()
         };
         let (names, is_lasting) = (plan.schema().iter().map(spelled).collect(), is_lasting(&plan));
@@ -187,15 +223,28 @@ impl Session {
         if is_explained {
             let column = |values: [String; 2]| Arc::new(StringArray::from_iter_values(values)) as ArrayRef;
             let plans = [plan.display_indent().to_string(), displayable(executable.as_ref()).indent(false).to_string()];
-            let batch = RecordBatch::try_from_iter([("plan_type", column(["logical_plan", "physical_plan"].map(str::to_owned))), ("plan", column(plans))])?;
+            let batch = RecordBatch::try_from_iter([
+                ("plan_type", column(["logical_plan", "physical_plan"].map(str::to_owned))),
+                ("plan", column(plans)),
+            ])?;
             return Ok((batch.schema(), futures::stream::iter([Ok(batch)]).boxed()));
         }
-        let fields = executable.schema().fields().iter().zip(names).map(|(field, name)| field.as_ref().clone().with_name(name)).collect::<Vec<_>>();
+        let fields = executable
+            .schema()
+            .fields()
+            .iter()
+            .zip(names)
+            .map(|(field, name)| field.as_ref().clone().with_name(name))
+            .collect::<Vec<_>>();
         let schema = Arc::new(Schema::new(fields));
         let renamed = Arc::clone(&schema);
         let batches = execute_stream(executable, state.task_ctx())?.map(move |batch| {
             let (_, columns, rows) = batch?.into_parts();
-            Ok(RecordBatch::try_new_with_options(Arc::clone(&renamed), columns, &RecordBatchOptions::new().with_row_count(Some(rows)))?)
+            Ok(RecordBatch::try_new_with_options(
+                Arc::clone(&renamed),
+                columns,
+                &RecordBatchOptions::new().with_row_count(Some(rows)),
+            )?)
         });
         Ok((schema, batches.boxed()))
     }
@@ -210,13 +259,17 @@ impl Session {
 
 /// Whether no node of the plan, or of its subqueries, passes `test`.
 fn has_none(plan: &LogicalPlan, test: impl Fn(&LogicalPlan) -> bool) -> bool {
-    let searched = plan.apply_with_subqueries(|node| Ok(if test(node) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue }));
+    let searched = plan.apply_with_subqueries(|node| {
+        Ok(if test(node) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+    });
     searched.is_ok_and(|outcome| outcome != TreeNodeRecursion::Stop)
 }
 
 /// Whether the plan depends on nothing but the version: not on the time or chance, nor on the system tables.
 pub(crate) fn is_lasting(plan: &LogicalPlan) -> bool {
-    let varies = |expr: &Expr| Ok(matches!(expr, Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable));
+    let varies = |expr: &Expr| {
+        Ok(matches!(expr, Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable))
+    };
     has_none(plan, |node| match node {
         LogicalPlan::TableScan(scan) => ModelTable::of(scan).is_none(),
         _ => node.expressions().iter().any(|expr| expr.exists(varies).unwrap_or(true)),

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use chrono::{DateTime, NaiveDate, Utc};
 use chrono_tz::Tz;
-use datafusion::arrow::array::{ArrayRef, Date32Array, Float64Array, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray};
+use datafusion::arrow::array::{
+    ArrayRef, Date32Array, Float64Array, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray,
+};
 use datafusion::catalog::{MemTable, SchemaProvider, TableProvider};
 use datafusion::common::Result;
 use tidemill_model::window::Span;
@@ -67,7 +69,12 @@ impl System {
                 rows.push(Listed { table: name, mode, span: partition.span, stored: Some(partition) });
             }
             let live = table.window.map_or(Span::All, |window| Span::Future(window.import_end));
-            rows.extend(table.definition.has_live_rows().then_some(Listed { table: name, mode: "live", span: live, stored: None }));
+            rows.extend(table.definition.has_live_rows().then_some(Listed {
+                table: name,
+                mode: "live",
+                span: live,
+                stored: None,
+            }));
         }
         let columns = Columns { rows: &rows, zone: self.zone };
         Ok(vec![
@@ -92,10 +99,18 @@ impl System {
             ("kind", columns.text(|run| Some(run.kind.clone()))),
             ("status", columns.text(|run| Some(run.status.clone()))),
             ("started_at", columns.instant(|run| Some(run.started_at))),
-            ("seconds", Arc::new(runs.iter().map(|run: &Run| (run.seconds * 1000.0).round() / 1000.0).collect::<Float64Array>())),
+            (
+                "seconds",
+                Arc::new(
+                    runs.iter().map(|run: &Run| (run.seconds * 1000.0).round() / 1000.0).collect::<Float64Array>(),
+                ),
+            ),
             ("version", columns.count(|run| run.version)),
             ("rows_read", columns.count(|run| Some(run.tables.iter().map(|table| table.rows_read).sum()))),
-            ("partitions_changed", columns.count(|run| Some(run.tables.iter().map(|table| table.partitions_changed).sum()))),
+            (
+                "partitions_changed",
+                columns.count(|run| Some(run.tables.iter().map(|table| table.partitions_changed).sum())),
+            ),
             ("tables", columns.text(|run| joined(run.tables.iter().map(summary).collect()))),
             ("warnings", columns.text(|run| joined(run.warnings.clone()))),
             ("error", columns.text(|run| run.error.clone())),
@@ -119,7 +134,8 @@ impl SchemaProvider for System {
             "history" => self.history()?,
             _ => return Ok(None),
         };
-        let batch = RecordBatch::try_from_iter_with_nullable(columns.into_iter().map(|(name, array)| (name, array, true)))?;
+        let batch =
+            RecordBatch::try_from_iter_with_nullable(columns.into_iter().map(|(name, array)| (name, array, true)))?;
         Ok(Some(Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]])?)))
     }
 }

@@ -48,8 +48,14 @@ pub(crate) fn row_count(segments: &[Arc<SegmentReader>]) -> usize {
 
 impl Rows {
     /// `key` is known to be unique, unless it is empty.
-    pub fn new<'a>(schema: SchemaRef, segments: impl Iterator<Item = &'a Segment>, files: &Arc<Files>, key: &[usize]) -> Self {
-        let segments = segments.map(|segment| Arc::new(SegmentReader::new(segment.clone(), Arc::clone(files), Arc::clone(&schema))));
+    pub fn new<'a>(
+        schema: SchemaRef,
+        segments: impl Iterator<Item = &'a Segment>,
+        files: &Arc<Files>,
+        key: &[usize],
+    ) -> Self {
+        let segments = segments
+            .map(|segment| Arc::new(SegmentReader::new(segment.clone(), Arc::clone(files), Arc::clone(&schema))));
         let unique = Some((key.to_vec(), true)).filter(|_| !key.is_empty());
         Self { segments: segments.collect(), unique: Mutex::new(unique.into_iter().collect()), schema }
     }
@@ -64,7 +70,8 @@ impl Rows {
             let group;
             (group, rest) = rest.split_at(ends.take_while(|end| *end <= SEGMENT_ROWS_MAX).count().max(1));
             let whole = datafusion::arrow::compute::concat_batches(&schema, group)?;
-            let segment = Segment::encode(whole.columns().iter().cloned().map(Ok), None, |bytes| Ok(files.hold(bytes))).map_err(external)?;
+            let segment = Segment::encode(whole.columns().iter().cloned().map(Ok), None, |bytes| Ok(files.hold(bytes)))
+                .map_err(external)?;
             segments.push(Segment { rows: whole.num_rows() as u32, ..segment });
         }
         Ok(Self::new(schema, segments.iter(), &files, &[]))
@@ -84,22 +91,32 @@ impl Rows {
 
     fn find_unique(&self, columns: &[usize]) -> tidemill_model::Result<bool> {
         const BLOCKS_PER_STEP: usize = 16;
-        let is_small = |(min, max): &(i64, i64)| min <= max && max.abs_diff(*min) / 128 < row_count(&self.segments) as u64;
+        let is_small =
+            |(min, max): &(i64, i64)| min <= max && max.abs_diff(*min) / 128 < row_count(&self.segments) as u64;
         let range = match columns {
             [only] if is_exact(self.schema.field(*only).data_type()) => bounds(&self.segments, *only).filter(is_small),
             _ => None,
         };
-        let (mut seen_ids, mut seen_bits) = (RowIdMap::default(), vec![0_u64; range.map_or(0, |(min, max)| max.abs_diff(min) as usize / 64 + 1)]);
+        let (mut seen_ids, mut seen_bits) =
+            (RowIdMap::default(), vec![0_u64; range.map_or(0, |(min, max)| max.abs_diff(min) as usize / 64 + 1)]);
         for reader in &self.segments {
             for start in (0..reader.blocks()).step_by(BLOCKS_PER_STEP) {
-                let arrays = reader.decode(columns.iter().copied(), &reader.pick_live(start..reader.blocks().min(start + BLOCKS_PER_STEP))?)?;
+                let arrays = reader.decode(
+                    columns.iter().copied(),
+                    &reader.pick_live(start..reader.blocks().min(start + BLOCKS_PER_STEP))?,
+                )?;
                 let has_repeat = match range {
-                    Some((min, _)) => optional_ints(&arrays[0])?.flatten().map(|value| value.abs_diff(min) as usize).any(|bit| {
-                        seen_bits[bit / 64] ^= 1 << (bit % 64);
-                        seen_bits[bit / 64] & 1 << (bit % 64) == 0
-                    }),
+                    Some((min, _)) => {
+                        optional_ints(&arrays[0])?.flatten().map(|value| value.abs_diff(min) as usize).any(|bit| {
+                            seen_bits[bit / 64] ^= 1 << (bit % 64);
+                            seen_bits[bit / 64] & 1 << (bit % 64) == 0
+                        })
+                    }
                     None => {
-                        let mut ids = row_ids(&arrays)?.into_iter().enumerate().filter(|(row, _)| arrays.iter().all(|array| array.is_valid(*row)));
+                        let mut ids = row_ids(&arrays)?
+                            .into_iter()
+                            .enumerate()
+                            .filter(|(row, _)| arrays.iter().all(|array| array.is_valid(*row)));
                         ids.any(|(_, id)| seen_ids.insert(id, ()).is_some())
                     }
                 };
@@ -122,8 +139,13 @@ pub(crate) struct ModelTable {
 /// SQL finds a column whatever its case, so names are folded, unless that would make two of them one.
 pub(crate) fn folded(schema: &Schema) -> SchemaRef {
     let fields = schema.fields().iter().map(|field| {
-        let is_alone = schema.fields().iter().filter(|other| other.name().eq_ignore_ascii_case(field.name())).count() == 1;
-        field.as_ref().clone().with_name(if is_alone { field.name().to_ascii_lowercase() } else { field.name().clone() })
+        let is_alone =
+            schema.fields().iter().filter(|other| other.name().eq_ignore_ascii_case(field.name())).count() == 1;
+        field.as_ref().clone().with_name(if is_alone {
+            field.name().to_ascii_lowercase()
+        } else {
+            field.name().clone()
+        })
     });
     Arc::new(Schema::new(fields.collect::<Vec<_>>()))
 }
@@ -145,11 +167,23 @@ impl TableProvider for ModelTable {
     }
 
     fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
-        let support = |filter: &&Expr| if is_movable(filter) { TableProviderFilterPushDown::Exact } else { TableProviderFilterPushDown::Unsupported };
+        let support = |filter: &&Expr| {
+            if is_movable(filter) {
+                TableProviderFilterPushDown::Exact
+            } else {
+                TableProviderFilterPushDown::Unsupported
+            }
+        };
         Ok(filters.iter().map(support).collect())
     }
 
-    async fn scan(&self, _: &dyn Session, _: Option<&Vec<usize>>, _: &[Expr], _: Option<usize>) -> Result<Arc<dyn ExecutionPlan>> {
+    async fn scan(
+        &self,
+        _: &dyn Session,
+        _: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
         internal_err!("the scan of `{}` was not rewritten", self.name)
     }
 }

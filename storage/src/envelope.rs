@@ -26,9 +26,9 @@ pub(crate) fn seal(lines: &[Vec<u8>]) -> Vec<u8> {
 pub(crate) fn open<T: DeserializeOwned>(bytes: &[u8], index: usize, place: &str) -> Result<T> {
     let (header, body) = bytes.split_at(bytes.iter().position(|byte| *byte == b'\n').map_or(0, |end| end + 1));
     match String::from_utf8_lossy(header).split_whitespace().collect::<Vec<_>>()[..] {
-        ["tidemill", format, ..] if format.parse().is_ok_and(|format: u32| format > FORMAT) => Err(Error::model(format!(
-            "{place} has store format {format}, and this tidemill reads format {FORMAT}; upgrade tidemill"
-        ))),
+        ["tidemill", format, ..] if format.parse().is_ok_and(|format: u32| format > FORMAT) => Err(Error::model(
+            format!("{place} has store format {format}, and this tidemill reads format {FORMAT}; upgrade tidemill"),
+        )),
         ["tidemill", format, sum] if format == FORMAT.to_string() && sum == format!("{:016x}", checksum(body)) => {
             let line = body.splitn(index + 1, |byte| *byte == b'\n').last().unwrap_or_default();
             let value = serde_json::Deserializer::from_slice(line).into_iter().next();

@@ -10,6 +10,7 @@ mod files;
 pub mod history;
 mod key_index;
 pub mod manifest;
+pub mod parallel;
 pub mod row_id;
 mod segment;
 mod store;

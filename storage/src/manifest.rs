@@ -239,10 +239,13 @@ impl Table {
 }
 
 pub(crate) fn check(tables: &Tables) -> Result<(), String> {
-    tables.iter().try_for_each(|(name, table)| table.broken_invariant().map_or(Ok(()), |broken| Err(format!("table `{name}`: {broken}"))))
+    tables.iter().try_for_each(|(name, table)| {
+        table.broken_invariant().map_or(Ok(()), |broken| Err(format!("table `{name}`: {broken}")))
+    })
 }
 
 pub(crate) fn files_of(tables: &Tables) -> BTreeSet<String> {
-    let names: BTreeSet<&str> = tables.values().flat_map(Table::segments).flat_map(Segment::blobs).map(|blob| blob.file.as_str()).collect();
+    let names: BTreeSet<&str> =
+        tables.values().flat_map(Table::segments).flat_map(Segment::blobs).map(|blob| blob.file.as_str()).collect();
     names.into_iter().map(str::to_owned).collect()
 }

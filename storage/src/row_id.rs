@@ -50,7 +50,9 @@ pub fn row_ids(columns: &[ArrayRef]) -> Result<Vec<RowId>> {
                 let list = array.as_list::<i32>();
                 let items = row_ids(std::slice::from_ref(list.values()))?;
                 let offsets = list.value_offsets();
-                absorb(&mut ids, array, |row| xxh3_128(bytemuck::cast_slice(&items[offsets[row] as usize..offsets[row + 1] as usize])));
+                absorb(&mut ids, array, |row| {
+                    xxh3_128(bytemuck::cast_slice(&items[offsets[row] as usize..offsets[row + 1] as usize]))
+                });
             }
             _ => match to_ints(array) {
                 Some(values) => absorb(&mut ids, array, |row| i128::from(values[row]) as u128),

@@ -32,7 +32,12 @@ impl Segment {
         for array in columns {
             let (array, start) = (array?, out.len());
             let (encoding, bounds) = encoding::encode(&array, &mut out)?;
-            chunks.push(ChunkInfo { extent: seal(&mut out, start), encoding, nulls: array.null_count() as u32, bounds });
+            chunks.push(ChunkInfo {
+                extent: seal(&mut out, start),
+                encoding,
+                nulls: array.null_count() as u32,
+                bounds,
+            });
             rows = array.len() as u32;
         }
         let key_index = keys.map(|keys| {
@@ -76,7 +81,8 @@ impl SegmentReader {
     }
 
     fn damaged(&self, what: &str, cause: impl std::fmt::Display) -> Error {
-        self.files.damaged(&self.segment.blob, format!("{what} of the segment at byte {}: {cause}", self.segment.blob.offset))
+        self.files
+            .damaged(&self.segment.blob, format!("{what} of the segment at byte {}: {cause}", self.segment.blob.offset))
     }
 
     fn unchecked(&self, Extent(offset, len, _): Extent, what: &str) -> Result<Buffer> {
@@ -132,7 +138,9 @@ impl SegmentReader {
             let rows = BLOCK_ROWS.min(self.rows() - block * BLOCK_ROWS);
             match live {
                 None => picks.push_whole(block, rows),
-                Some(live) => picks.push_some(block, live.slice(block * BLOCK_ROWS, rows).set_indices().map(|row| row as u16)),
+                Some(live) => {
+                    picks.push_some(block, live.slice(block * BLOCK_ROWS, rows).set_indices().map(|row| row as u16))
+                }
             }
         }
         Ok(picks)
@@ -144,7 +152,9 @@ impl SegmentReader {
         let Some(extent) = self.segment.key_index else { return Ok(true) };
         let index = encoding::typed::<u32>(self.unchecked(extent, WHAT)?).map_err(|error| self.damaged(WHAT, error))?;
         for key in keys {
-            if key_index::may_hold(&index, self.rows(), key).ok_or_else(|| self.damaged(WHAT, "the checksum does not match"))? {
+            if key_index::may_hold(&index, self.rows(), key)
+                .ok_or_else(|| self.damaged(WHAT, "the checksum does not match"))?
+            {
                 return Ok(true);
             }
         }

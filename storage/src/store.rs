@@ -112,7 +112,9 @@ impl Store {
         while let Some(number) = self.versions()?.pop() {
             match self.version(number)? {
                 Some(version) => return Ok(Some(version)),
-                None if missed == Some(number) => return Err(damaged(self.place(&version_key(number)), "it cannot be opened")),
+                None if missed == Some(number) => {
+                    return Err(damaged(self.place(&version_key(number)), "it cannot be opened"));
+                }
                 // Newer versions landed, and this one was cleaned up, since the listing.
                 None => missed = Some(number),
             }
@@ -140,7 +142,10 @@ impl Store {
 
     /// The error for asking something of a model that has no version.
     pub fn unrefreshed(&self) -> Error {
-        Error::model(format!("{} holds no version of the model yet; run `tidemill refresh` first", self.folder.display()))
+        Error::model(format!(
+            "{} holds no version of the model yet; run `tidemill refresh` first",
+            self.folder.display()
+        ))
     }
 
     pub fn files(&self) -> Arc<Files> {

@@ -156,7 +156,8 @@ pub fn from_ints(ints: Vec<i64>, nulls: Option<NullBuffer>, data_type: &DataType
 
 /// Each row's value in a column of dates, times or whole numbers.
 pub fn optional_ints(array: &dyn Array) -> Result<impl Iterator<Item = Option<i64>> + use<>> {
-    let ints = to_ints(array).ok_or_else(|| Error::at_source(format!("a {} value is out of range", array.data_type())))?;
+    let ints =
+        to_ints(array).ok_or_else(|| Error::at_source(format!("a {} value is out of range", array.data_type())))?;
     let nulls = array.nulls().cloned();
     Ok((0..ints.len()).map(move |row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).then(|| ints[row])))
 }

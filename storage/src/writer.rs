@@ -70,7 +70,12 @@ impl Store {
         if cfg!(windows) && path.is_dir() {
             return Ok(());
         }
-        File::options().read(true).write(cfg!(windows)).open(path).and_then(|file| file.sync_all()).map_err(self.failed(key))
+        File::options()
+            .read(true)
+            .write(cfg!(windows))
+            .open(path)
+            .and_then(|file| file.sync_all())
+            .map_err(self.failed(key))
     }
 
     pub(crate) fn put(&self, key: &str, payload: impl Into<PutPayload>) -> Result<()> {
@@ -140,7 +145,8 @@ impl Writer {
         let blobs = tables.values_mut().flat_map(manifest::Table::segments_mut).flat_map(Segment::blobs_mut);
         // A damaged file stays where it is: it is for `verify` to report, and need not fail this refresh.
         self.pack(blobs.filter(|blob| {
-            stored_len(&blob.file).is_none_or(|len| live[&blob.file] * 100 < len * LIVE_PERCENT_MIN && self.files.read(blob).is_ok())
+            stored_len(&blob.file)
+                .is_none_or(|len| live[&blob.file] * 100 < len * LIVE_PERCENT_MIN && self.files.read(blob).is_ok())
         }))
     }
 
@@ -177,18 +183,23 @@ impl Writer {
         store.put(&staged, envelope::seal(&[envelope::line(&summary)?, envelope::line(manifest)?]))?;
         store.sync(&staged)?;
         match block_on(store.objects()?.copy_if_not_exists(&staged.as_str().into(), &key.as_str().into())) {
-            Err(object_store::Error::AlreadyExists { .. }) => {
-                Err(Error::new(ErrorKind::Conflict, format!("another writer made {} first; run again", store.place(&key))))
-            }
+            Err(object_store::Error::AlreadyExists { .. }) => Err(Error::new(
+                ErrorKind::Conflict,
+                format!("another writer made {} first; run again", store.place(&key)),
+            )),
             linked => linked.map_err(store.failed(&key)).and_then(|()| store.sync(VERSIONS)),
         }
     }
 
     /// What an earlier refresh of version `base` left. Losing it only costs work, so damage is ignored.
     pub fn unpublished(&self, base: u64) -> Result<Unpublished> {
-        let saved = self.store.get(UNPUBLISHED)?.and_then(|bytes| envelope::open::<Unpublished>(&bytes, 0, UNPUBLISHED).ok());
-        let is_sound = |saved: &Unpublished| manifest::check(&saved.checked).and(manifest::check(&saved.interrupted)).is_ok();
-        Ok(saved.filter(|saved| saved.base == base && is_sound(saved)).unwrap_or(Unpublished { base, ..Unpublished::default() }))
+        let saved =
+            self.store.get(UNPUBLISHED)?.and_then(|bytes| envelope::open::<Unpublished>(&bytes, 0, UNPUBLISHED).ok());
+        let is_sound =
+            |saved: &Unpublished| manifest::check(&saved.checked).and(manifest::check(&saved.interrupted)).is_ok();
+        Ok(saved
+            .filter(|saved| saved.base == base && is_sound(saved))
+            .unwrap_or(Unpublished { base, ..Unpublished::default() }))
     }
 
     pub fn save_unpublished(&self, unpublished: &Unpublished) -> Result<()> {

@@ -53,14 +53,20 @@ fn spanning(a: (i64, i64), b: (i64, i64)) -> (i64, i64) {
 impl Numbers {
     fn of(text: &str, mark: u8) -> Option<Self> {
         let Some(number) = text_values::number(text, mark) else {
-            let is_special = ["nan", "inf", "-inf", "infinity", "-infinity"].iter().any(|word| word.eq_ignore_ascii_case(text));
+            let is_special =
+                ["nan", "inf", "-inf", "infinity", "-infinity"].iter().any(|word| word.eq_ignore_ascii_case(text));
             return is_special.then_some(Self { whole_digits: 0, scale: 0, is_float: true, bounds: None });
         };
         let is_float = number.exponent.is_some();
         // Codes such as 12E345 are no numbers that a float could hold.
         let is_plausible = !number.is_code && (!is_float || text_values::float(text, mark).is_some_and(f64::is_finite));
         let whole = number.small().filter(|_| number.scale == 0 && !is_float);
-        is_plausible.then_some(Self { whole_digits: number.whole_digits, scale: number.scale, is_float, bounds: whole.map(|value| (value, value)) })
+        is_plausible.then_some(Self {
+            whole_digits: number.whole_digits,
+            scale: number.scale,
+            is_float,
+            bounds: whole.map(|value| (value, value)),
+        })
     }
 
     fn merge(self, other: Self) -> Self {
@@ -129,7 +135,11 @@ pub(super) struct Habits {
 }
 
 impl Habits {
-    pub fn of<'a>(columns: impl Iterator<Item = &'a Evidence> + Clone, definition: &TableDef, has_semicolons: bool) -> Self {
+    pub fn of<'a>(
+        columns: impl Iterator<Item = &'a Evidence> + Clone,
+        definition: &TableDef,
+        has_semicolons: bool,
+    ) -> Self {
         let agreed = |mut found: Vec<usize>| {
             found.dedup();
             found.first().copied().filter(|_| found.len() == 1)
@@ -172,12 +182,18 @@ impl Evidence {
                 moments[reading] = settled.or_else(|| text_values::moment(text, ORDERS[reading]));
                 self.moments[reading] = moments[reading].map(|own| {
                     let bounds = (own.micros, own.micros);
-                    so_far.merge(Moments { has_time: own.has_time, has_offset: own.has_offset, lacks_offset: !own.has_offset, bounds })
+                    so_far.merge(Moments {
+                        has_time: own.has_time,
+                        has_offset: own.has_offset,
+                        lacks_offset: !own.has_offset,
+                        bounds,
+                    })
                 });
             }
         }
         let place = || Some(format!("line {line}: `{}`", text.chars().take(60).collect::<String>()));
-        let differs = matches!(numbers, [Some(a), Some(b)] if a != b) || matches!(moments, [Some(a), Some(b)] if a != b);
+        let differs =
+            matches!(numbers, [Some(a), Some(b)] if a != b) || matches!(moments, [Some(a), Some(b)] if a != b);
         if differs && self.doubtful.is_none() {
             self.doubtful = place();
         }
@@ -207,11 +223,18 @@ impl Evidence {
     }
 
     pub fn why_text(&self) -> String {
-        self.text.as_ref().map_or("its values are not all written alike".to_owned(), |place| format!("{place} is neither, or unlike those before"))
+        self.text.as_ref().map_or("its values are not all written alike".to_owned(), |place| {
+            format!("{place} is neither, or unlike those before")
+        })
     }
 
     /// The column's type, or `None` if it is blank; sets how to read it. Fails where that is in doubt.
-    pub fn verdict(&self, given: Option<&ColumnType>, habits: &Habits, spelling: &mut Spelling) -> Result<Option<ColumnType>, String> {
+    pub fn verdict(
+        &self,
+        given: Option<&ColumnType>,
+        habits: &Habits,
+        spelling: &mut Spelling,
+    ) -> Result<Option<ColumnType>, String> {
         let mark = if habits.is_mark_given { habits.mark } else { sole(&self.numbers).or(habits.mark) };
         let order = if habits.is_order_given { habits.order } else { sole(&self.moments).or(habits.order) };
         spelling.decimal_mark = MARKS[mark.unwrap_or(0)];
@@ -220,10 +243,14 @@ impl Evidence {
         Ok(Some(match (self.numbers[mark.unwrap_or(0)], self.moments[order.unwrap_or(0)], doubt) {
             _ if !self.has_values => return Ok(None),
             (Some(_), _, Some(place)) if mark.is_none() => {
-                return Err(format!("{place} may have a decimal or a thousands mark; set decimal_mark = \",\" or \".\""));
+                return Err(format!(
+                    "{place} may have a decimal or a thousands mark; set decimal_mark = \",\" or \".\""
+                ));
             }
             (_, Some(_), Some(place)) if order.is_none() => {
-                return Err(format!("{place} may have its day or its month first; set date_order = \"dmy\" or \"mdy\""));
+                return Err(format!(
+                    "{place} may have its day or its month first; set date_order = \"dmy\" or \"mdy\""
+                ));
             }
             (Some(numbers), ..) => numbers.kind(),
             (_, Some(moments), _) => moments.kind(),
@@ -241,7 +268,9 @@ impl Evidence {
             let moments = self.moments[usize::from(spelling.date_order == Some(DateOrder::Mdy))]?;
             let (min, max) = moments.bounds;
             match kind {
-                ColumnType::Date if !moments.has_offset => (min.div_euclid(MICROS_PER_DAY), max.div_euclid(MICROS_PER_DAY)),
+                ColumnType::Date if !moments.has_offset => {
+                    (min.div_euclid(MICROS_PER_DAY), max.div_euclid(MICROS_PER_DAY))
+                }
                 ColumnType::Timestamp if !moments.has_offset => (min, max),
                 ColumnType::TimestampTz if !moments.lacks_offset => (min, max),
                 _ => return None,

@@ -62,7 +62,8 @@ pub(super) fn matching(folder: &Path, pattern: &str) -> Result<Vec<(String, Stam
         Err(_) => escaped(folder).join(pattern),
     };
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-    let paths = glob::glob_with(&full.to_string_lossy(), options).map_err(|error| Error::model(format!("`from`: {error}")))?;
+    let paths =
+        glob::glob_with(&full.to_string_lossy(), options).map_err(|error| Error::model(format!("`from`: {error}")))?;
     let mut files = Vec::new();
     for path in paths {
         let path = path.map_err(unreadable(folder))?;
@@ -72,7 +73,8 @@ pub(super) fn matching(folder: &Path, pattern: &str) -> Result<Vec<(String, Stam
     }
     if files.is_empty() {
         let entries = folder.read_dir().map_err(unreadable(folder))?.flatten();
-        let names: Vec<String> = entries.take(10_000).map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+        let names: Vec<String> =
+            entries.take(10_000).map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
         let hint = suggestion(pattern, names.iter().map(String::as_str).filter(|name| !name.starts_with('.')));
         return Err(Error::at_source(format!("no file matches `{pattern}` in {}: {hint}", folder.display())));
     }

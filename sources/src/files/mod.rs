@@ -56,7 +56,10 @@ struct FileColumn {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 enum Content {
     /// `kind` is `None` for a column that has no type, being all NULL.
-    Typed { kind: Option<ColumnType>, bounds: Option<Bounds> },
+    Typed {
+        kind: Option<ColumnType>,
+        bounds: Option<Bounds>,
+    },
     Text(Evidence),
 }
 
@@ -71,7 +74,12 @@ impl Folder {
 
 impl Connector for Folder {
     fn snapshot(&self, readers: usize, cancel: &Cancel) -> Result<Box<dyn View>> {
-        Ok(Box::new(FolderView { folder: self.clone(), readers, clock: crate::machine_clock(), cancel: cancel.clone() }))
+        Ok(Box::new(FolderView {
+            folder: self.clone(),
+            readers,
+            clock: crate::machine_clock(),
+            cancel: cancel.clone(),
+        }))
     }
 }
 
@@ -85,8 +93,12 @@ impl View for FolderView {
     }
 
     fn table(&self, definition: &TableDef, known: Known<'_>) -> Result<Box<dyn Reader>> {
-        let pattern = definition.from.as_ref().ok_or_else(|| Error::model("files cannot run a `query`; name them with `from`"))?;
-        let mut noted: BTreeMap<String, File> = known.notes.and_then(|notes| Deserialize::deserialize(notes).ok()).unwrap_or_default();
+        let pattern = definition
+            .from
+            .as_ref()
+            .ok_or_else(|| Error::model("files cannot run a `query`; name them with `from`"))?;
+        let mut noted: BTreeMap<String, File> =
+            known.notes.and_then(|notes| Deserialize::deserialize(notes).ok()).unwrap_or_default();
         let mut table = Table {
             folder: self.folder.clone(),
             definition: definition.clone(),
@@ -141,8 +153,13 @@ impl Table {
             Format::Parquet => parquet::examine(&path, stamp)?,
             Format::Csv => csv::examine(&path, stamp, &self.definition, cancel)?,
         };
-        if let Some(skipped) = file.layout.map(|layout| layout.title_rows).filter(|rows| *rows > 0 && self.definition.skip_rows.is_none()) {
-            self.warnings.push(format!("{}: {skipped} line(s) above the header were taken for a title; `skip_rows` settles it", path.display()));
+        if let Some(skipped) =
+            file.layout.map(|layout| layout.title_rows).filter(|rows| *rows > 0 && self.definition.skip_rows.is_none())
+        {
+            self.warnings.push(format!(
+                "{}: {skipped} line(s) above the header were taken for a title; `skip_rows` settles it",
+                path.display()
+            ));
         }
         Ok(file)
     }
@@ -151,17 +168,22 @@ impl Table {
     fn add(&mut self, name: String, file: File) {
         let mut places = BTreeMap::new();
         for (place, own) in file.columns.iter().enumerate() {
-            let column = find_column(&self.columns, &own.name).ok().filter(|column| !places.contains_key(column)).unwrap_or_else(|| {
-                self.columns.push(Column::new(&own.name, ColumnType::Text));
-                self.columns.len() - 1
-            });
+            let column = find_column(&self.columns, &own.name)
+                .ok()
+                .filter(|column| !places.contains_key(column))
+                .unwrap_or_else(|| {
+                    self.columns.push(Column::new(&own.name, ColumnType::Text));
+                    self.columns.len() - 1
+                });
             places.insert(column, place);
         }
         self.files.push(Member { name, file, places });
     }
 
     fn contents(&self, column: usize) -> impl Iterator<Item = (&Member, &Content)> {
-        self.files.iter().filter_map(move |member| Some((member, &member.file.columns[*member.places.get(&column)?].content)))
+        self.files
+            .iter()
+            .filter_map(move |member| Some((member, &member.file.columns[*member.places.get(&column)?].content)))
     }
 
     /// All that the CSV files show of a column.
@@ -176,28 +198,43 @@ impl Table {
     fn choose_types(&mut self, known: Known<'_>) -> Result<()> {
         let definition = &self.definition;
         let evidence: Vec<Option<Evidence>> = (0..self.columns.len()).map(|column| self.evidence(column)).collect();
-        let has_semicolons = self.files.iter().any(|member| member.file.layout.is_some_and(|layout| layout.delimiter == b';'));
+        let has_semicolons =
+            self.files.iter().any(|member| member.file.layout.is_some_and(|layout| layout.delimiter == b';'));
         let habits = Habits::of(evidence.iter().flatten(), definition, has_semicolons);
         let policy = definition.incremental.as_ref();
-        let ordered = policy.map(|policy| &policy.column).or(definition.watermark.as_ref()).and_then(|name| find_column(&self.columns, name).ok());
+        let ordered = policy
+            .map(|policy| &policy.column)
+            .or(definition.watermark.as_ref())
+            .and_then(|name| find_column(&self.columns, name).ok());
         for (at, given) in overrides(definition, &self.columns)?.into_iter().enumerate() {
             let name = self.columns[at].name.clone();
-            let is_used = definition.columns.as_ref().is_none_or(|names| names.iter().any(|used| used.eq_ignore_ascii_case(&name)));
+            let is_used = definition
+                .columns
+                .as_ref()
+                .is_none_or(|names| names.iter().any(|used| used.eq_ignore_ascii_case(&name)));
             // Rows that stay stored hold a learned type to at least what it was.
             let stored = known.learned(&name).filter(|_| ordered.is_some());
             let mut spelling = Spelling { decimal_mark: b'.', date_order: None, zone: self.folder.zone };
             let mut kind = None;
             if let Some(evidence) = evidence[at].as_ref().filter(|_| is_used || definition.filter.is_some()) {
-                let verdict = evidence.verdict(given.as_ref().or(stored.filter(|kind| **kind == ColumnType::Text)), &habits, &mut spelling);
+                let verdict = evidence.verdict(
+                    given.as_ref().or(stored.filter(|kind| **kind == ColumnType::Text)),
+                    &habits,
+                    &mut spelling,
+                );
                 kind = verdict.map_err(|doubt| Error::at_source(format!("column `{name}`: {doubt}")))?;
                 if ordered == Some(at) && given.is_none() && kind == Some(ColumnType::Text) {
-                    return Err(Error::at_source(format!("column `{name}` must hold dates or whole numbers: {}", evidence.why_text())));
+                    return Err(Error::at_source(format!(
+                        "column `{name}` must hold dates or whole numbers: {}",
+                        evidence.why_text()
+                    )));
                 }
             }
             for (member, content) in self.contents(at).filter(|_| given.is_none() && is_used) {
                 let Content::Typed { kind: Some(own), .. } = content else { continue };
                 let wider = kind.as_ref().map_or(own.clone(), |kind: &ColumnType| kind.widen(own));
-                if wider == ColumnType::Text && evidence[at].is_none() && kind.as_ref().is_some_and(|kind| kind != own) {
+                if wider == ColumnType::Text && evidence[at].is_none() && kind.as_ref().is_some_and(|kind| kind != own)
+                {
                     let path = self.path(&member.name);
                     return Err(Error::at_source(format!(
                         "{}: column `{name}` is {own} here and {} in the files before; set its type with `types`",
@@ -226,7 +263,10 @@ impl Table {
 
     /// The files that may hold rows that pass `filter`, each with the number of its first part.
     fn needed<'a>(&'a self, filter: &'a Predicate) -> impl Iterator<Item = (&'a Member, u64)> {
-        let numbered = self.files.iter().scan(0, |next, member| Some((member, std::mem::replace(next, *next + member.file.parts))));
+        let numbered = self
+            .files
+            .iter()
+            .scan(0, |next, member| Some((member, std::mem::replace(next, *next + member.file.parts))));
         numbered.filter(move |(member, _)| filter.may_pass(&|column| self.bounds(member, column)))
     }
 
@@ -241,7 +281,12 @@ impl Table {
             let path = self.path(&member.name);
             let wanted: Vec<Wanted<'_>> = columns
                 .iter()
-                .map(|at| Wanted { at: *at, place: member.places[at], column: &self.columns[*at], spelling: self.spellings[*at] })
+                .map(|at| Wanted {
+                    at: *at,
+                    place: member.places[at],
+                    column: &self.columns[*at],
+                    spelling: self.spellings[*at],
+                })
                 .collect();
             let outcome = match member.file.layout {
                 Some(layout) => csv::scan(&path, layout, &self.definition, &wanted, sink),
@@ -282,7 +327,8 @@ impl Reader for Table {
     }
 
     fn notes(&self) -> serde_json::Value {
-        let files: BTreeMap<&str, &File> = self.files.iter().map(|member| (member.name.as_str(), &member.file)).collect();
+        let files: BTreeMap<&str, &File> =
+            self.files.iter().map(|member| (member.name.as_str(), &member.file)).collect();
         serde_json::to_value(files).unwrap_or_default()
     }
 
@@ -309,7 +355,8 @@ impl Reader for Table {
     }
 
     fn slices(&self, filter: &Predicate, wanted: usize) -> Result<Vec<Slice>> {
-        let parts: Vec<u64> = self.needed(filter).flat_map(|(member, first)| first..first + member.file.parts).collect();
+        let parts: Vec<u64> =
+            self.needed(filter).flat_map(|(member, first)| first..first + member.file.parts).collect();
         let runs = parts.chunks(parts.len().div_ceil(wanted).max(1));
         Ok(runs.map(|run| Slice(run[0]..run[run.len() - 1] + 1)).collect())
     }

@@ -20,19 +20,25 @@ use crate::{Predicate, Sink};
 
 /// The library can panic on a damaged file.
 fn guarded<T>(path: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|_| Err(unreadable(path)("the Parquet data is damaged")))
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(unreadable(path)("the Parquet data is damaged")))
 }
 
 fn open(path: &Path) -> Result<(std::fs::File, ArrowReaderMetadata)> {
     let file = std::fs::File::open(path).map_err(unreadable(path))?;
-    let plain = guarded(path, || ArrowReaderMetadata::load(&file, ArrowReaderOptions::new()).map_err(unreadable(path)))?;
+    let plain =
+        guarded(path, || ArrowReaderMetadata::load(&file, ArrowReaderOptions::new()).map_err(unreadable(path)))?;
     // Asking for the final types spares a cast, and keeps INT96 dates past 2262 from wrapping.
     let leaves = plain.parquet_schema().columns();
-    let is_int96 = |name: &str| leaves.iter().any(|leaf| leaf.name() == name && leaf.physical_type() == parquet::basic::Type::INT96);
+    let is_int96 = |name: &str| {
+        leaves.iter().any(|leaf| leaf.name() == name && leaf.physical_type() == parquet::basic::Type::INT96)
+    };
     let fields = plain.schema().fields().iter().map(|field| {
         let data_type = match field.data_type() {
             DataType::Utf8 | DataType::LargeUtf8 => DataType::Utf8View,
-            DataType::Timestamp(_, zone) if is_int96(field.name()) => DataType::Timestamp(TimeUnit::Microsecond, zone.clone()),
+            DataType::Timestamp(_, zone) if is_int96(field.name()) => {
+                DataType::Timestamp(TimeUnit::Microsecond, zone.clone())
+            }
             other => other.clone(),
         };
         Field::clone(field).with_data_type(data_type)
@@ -56,7 +62,8 @@ fn group_bounds(metadata: &ArrowReaderMetadata, place: usize) -> Option<Vec<Opti
     let statistics = StatisticsConverter::try_new(field.name(), metadata.schema(), metadata.parquet_schema()).ok()?;
     let statistics = statistics.with_missing_null_counts_as_zero(false);
     let ints = |array: ArrayRef| optional_ints(&to_type(&array, &arrow_type(&kind, UTC)).ok()?).ok();
-    let (least, greatest) = (ints(statistics.row_group_mins(groups).ok()?)?, ints(statistics.row_group_maxes(groups).ok()?)?);
+    let (least, greatest) =
+        (ints(statistics.row_group_mins(groups).ok()?)?, ints(statistics.row_group_maxes(groups).ok()?)?);
     let nulls = statistics.row_group_null_counts(groups).ok()?;
     Some(least.zip(greatest).zip(&nulls).map(|((min, max), nulls)| Some((min?, max?, nulls != Some(0)))).collect())
 }
@@ -65,7 +72,9 @@ pub(super) fn examine(path: &Path, stamp: Stamp) -> Result<File> {
     let (_, metadata) = open(path)?;
     let columns = metadata.schema().fields().iter().enumerate().map(|(place, field)| {
         let groups = group_bounds(&metadata, place).and_then(|groups| groups.into_iter().collect::<Option<Vec<_>>>());
-        let bounds = groups.map(|groups| groups.into_iter().fold((i64::MAX, i64::MIN, false), |a, b| (a.0.min(b.0), a.1.max(b.1), a.2 || b.2)));
+        let bounds = groups.map(|groups| {
+            groups.into_iter().fold((i64::MAX, i64::MIN, false), |a, b| (a.0.min(b.0), a.1.max(b.1), a.2 || b.2))
+        });
         let kind = (*field.data_type() != DataType::Null).then(|| own_type(field));
         FileColumn { name: field.name().clone(), content: Content::Typed { kind, bounds } }
     });
@@ -77,16 +86,21 @@ fn to_type(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, arrow::error::Ar
         (from, _) if from == to => Ok(Arc::clone(array)),
         // Arrow rounds towards 1970, which would move an earlier moment into the next day.
         (DataType::Timestamp(TimeUnit::Nanosecond, zone), _) => {
-            let micros = array.as_primitive::<TimestampNanosecondType>().unary::<_, TimestampMicrosecondType>(|nanos| nanos.div_euclid(1000));
+            let micros = array
+                .as_primitive::<TimestampNanosecondType>()
+                .unary::<_, TimestampMicrosecondType>(|nanos| nanos.div_euclid(1000));
             strict_cast(&micros.with_timezone_opt(zone.clone()), to)
         }
         (DataType::FixedSizeBinary(16), DataType::Utf8View) => {
-            let values = array.as_fixed_size_binary().iter().map(|bytes| Some(uuid::Uuid::from_slice(bytes?).ok()?.to_string()));
+            let values =
+                array.as_fixed_size_binary().iter().map(|bytes| Some(uuid::Uuid::from_slice(bytes?).ok()?.to_string()));
             Ok(Arc::new(values.collect::<arrow::array::StringViewArray>()))
         }
         (from, DataType::Utf8View) if from.is_nested() => {
-            let (field, options) = (Arc::new(Field::new("", from.clone(), true)), EncoderOptions::default().with_explicit_nulls(true));
-            let (mut encoder, mut texts, mut json) = (make_encoder(&field, array, &options)?, StringViewBuilder::new(), Vec::new());
+            let (field, options) =
+                (Arc::new(Field::new("", from.clone(), true)), EncoderOptions::default().with_explicit_nulls(true));
+            let (mut encoder, mut texts, mut json) =
+                (make_encoder(&field, array, &options)?, StringViewBuilder::new(), Vec::new());
             for row in 0..array.len() {
                 json.clear();
                 texts.append_option(array.is_valid(row).then(|| {
@@ -114,26 +128,39 @@ fn convert(array: &ArrayRef, Wanted { column, spelling, .. }: &Wanted<'_>) -> Re
         }
         (Some(own), kind) if own != *kind && own.is_moment() && kind.is_moment() => {
             let (is_instant, wants_instant) = (own == ColumnType::TimestampTz, *kind == ColumnType::TimestampTz);
-            let micros = to_type(array, &DataType::Timestamp(TimeUnit::Microsecond, is_instant.then(|| UTC.into()))).map_err(failed)?;
-            let moved = micros.as_primitive::<TimestampMicrosecondType>().unary::<_, TimestampMicrosecondType>(|micros| match () {
-                () if is_instant => zone::to_wall(&spelling.zone, micros),
-                () if wants_instant => zone::to_instant(&spelling.zone, micros),
-                () => micros,
-            });
+            let micros = to_type(array, &DataType::Timestamp(TimeUnit::Microsecond, is_instant.then(|| UTC.into())))
+                .map_err(failed)?;
+            let moved = micros.as_primitive::<TimestampMicrosecondType>().unary::<_, TimestampMicrosecondType>(
+                |micros| match () {
+                    () if is_instant => zone::to_wall(&spelling.zone, micros),
+                    () if wants_instant => zone::to_instant(&spelling.zone, micros),
+                    () => micros,
+                },
+            );
             strict_cast(&moved.with_timezone_opt(wants_instant.then_some(UTC)), &target).map_err(failed)
         }
         _ => to_type(array, &target).map_err(failed),
     }
 }
 
-pub(super) fn scan(path: &Path, groups: Range<u64>, filter: &Predicate, wanted: &[Wanted<'_>], sink: Sink<'_>) -> Result<()> {
+pub(super) fn scan(
+    path: &Path,
+    groups: Range<u64>,
+    filter: &Predicate,
+    wanted: &[Wanted<'_>],
+    sink: Sink<'_>,
+) -> Result<()> {
     let (file, metadata) = open(path)?;
     let fields = metadata.schema().fields();
-    if wanted.iter().any(|wanted| wanted.place >= fields.len()) || groups.end > metadata.metadata().num_row_groups() as u64 {
+    if wanted.iter().any(|wanted| wanted.place >= fields.len())
+        || groups.end > metadata.metadata().num_row_groups() as u64
+    {
         return Err(unreadable(path)("the file has changed"));
     }
     let tested = filter.columns();
-    let known = wanted.iter().filter(|wanted| tested.contains(&wanted.at) && own_type(&fields[wanted.place]) == wanted.column.kind);
+    let known = wanted
+        .iter()
+        .filter(|wanted| tested.contains(&wanted.at) && own_type(&fields[wanted.place]) == wanted.column.kind);
     let bounds: Vec<_> = known.filter_map(|wanted| Some((wanted.at, group_bounds(&metadata, wanted.place)?))).collect();
     let needed = |group: &usize| filter.may_pass(&|column| bounds.iter().find(|(at, _)| *at == column)?.1[*group]);
     let groups = (groups.start as usize..groups.end as usize).filter(needed).collect();
@@ -144,8 +171,13 @@ pub(super) fn scan(path: &Path, groups: Range<u64>, filter: &Predicate, wanted: 
     let builder = builder.with_row_groups(groups).with_projection(mask).with_batch_size(crate::BATCH_ROWS);
     let mut batches = guarded(path, || builder.build().map_err(unreadable(path)))?;
     while let Some(batch) = guarded(path, || batches.next().transpose().map_err(unreadable(path)))? {
-        let arrays = wanted.iter().map(|wanted| convert(batch.column(places.partition_point(|place| *place < wanted.place)), wanted));
-        sink(batch_of(arrays.collect::<Result<_>>().map_err(|error| error.within(path.display()))?, batch.num_rows())?)?;
+        let arrays = wanted
+            .iter()
+            .map(|wanted| convert(batch.column(places.partition_point(|place| *place < wanted.place)), wanted));
+        sink(batch_of(
+            arrays.collect::<Result<_>>().map_err(|error| error.within(path.display()))?,
+            batch.num_rows(),
+        )?)?;
     }
     Ok(())
 }

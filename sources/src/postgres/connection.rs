@@ -1,6 +1,8 @@
 //! One connection, driven by the thread that uses it, so that rows are decoded where they arrive.
 
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt};
@@ -13,6 +15,8 @@ use super::settings::Settings;
 use crate::Sink;
 
 const CANCEL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// In a long COPY, a reader that has caught up sleeps this long. Else the server would wake it for every 8 kB.
+const NAP: Duration = Duration::from_micros(400);
 
 /// A runtime that may be dropped anywhere, also inside another.
 struct Driver(Option<tokio::runtime::Runtime>);
@@ -34,6 +38,7 @@ pub(super) struct Connection {
     driver: Driver,
     tls: MakeRustlsConnect,
     timeout: Duration,
+    is_streaming: Arc<AtomicBool>,
 }
 
 pub(super) fn causes(error: &dyn std::error::Error) -> String {
@@ -49,11 +54,18 @@ fn classify(error: &tokio_postgres::Error) -> Error {
     // Lost connections, conflicts, too many clients, locks and shutdowns.
     let passes = ["08", "40", "53300", "55P03", "57P0"].iter().any(|class| reported.code().code().starts_with(class));
     let hint = reported.hint().map_or(String::new(), |hint| format!(" ({hint})"));
-    Error::new(if passes { ErrorKind::Unavailable } else { ErrorKind::Source }, format!("PostgreSQL says: {}{hint}", reported.message()))
+    Error::new(
+        if passes { ErrorKind::Unavailable } else { ErrorKind::Source },
+        format!("PostgreSQL says: {}{hint}", reported.message()),
+    )
 }
 
 /// Waits for `work`, unless the caller cancels or the server stays silent for too long.
-async fn patiently<T>(work: impl Future<Output = Result<T, tokio_postgres::Error>>, timeout: Duration, cancel: &Cancel) -> Result<T> {
+async fn patiently<T>(
+    work: impl Future<Output = Result<T, tokio_postgres::Error>>,
+    timeout: Duration,
+    cancel: &Cancel,
+) -> Result<T> {
     let (mut work, mut waited) = (pin!(work), Duration::ZERO);
     while waited < timeout {
         match tokio::time::timeout(CANCEL_CHECK_INTERVAL, &mut work).await {
@@ -63,12 +75,22 @@ async fn patiently<T>(work: impl Future<Output = Result<T, tokio_postgres::Error
         waited += CANCEL_CHECK_INTERVAL;
     }
     let seconds = timeout.as_secs();
-    Err(Error::new(ErrorKind::Stalled, format!("timed out: the source sent nothing for {seconds} seconds; raise its `timeout` if it needs longer")))
+    Err(Error::new(
+        ErrorKind::Stalled,
+        format!("timed out: the source sent nothing for {seconds} seconds; raise its `timeout` if it needs longer"),
+    ))
 }
 
 impl Connection {
     pub fn open(settings: &Settings, cancel: &Cancel) -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let is_streaming = Arc::new(AtomicBool::new(false));
+        let naps = Arc::clone(&is_streaming);
+        let nap = move || {
+            if naps.load(Relaxed) {
+                std::thread::sleep(NAP);
+            }
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().on_thread_park(nap).build();
         let driver = Driver(Some(runtime.map_err(|error| Error::io("starting a connection", error))?));
         let (tls, mut failures) = (settings.tls.connector.clone(), Vec::<Error>::new());
         for mode in settings.tls.attempts {
@@ -79,7 +101,7 @@ impl Connection {
                 Ok(client)
             };
             match driver.run(patiently(connect, settings.timeout, cancel)) {
-                Ok(client) => return Ok(Self { client, driver, tls, timeout: settings.timeout }),
+                Ok(client) => return Ok(Self { client, driver, tls, timeout: settings.timeout, is_streaming }),
                 Err(error) => {
                     let is_refusal = error.kind() == ErrorKind::Source;
                     failures.push(error);
@@ -99,7 +121,9 @@ impl Connection {
     fn abandon_on_error<T>(&self, outcome: Result<T>) -> Result<T> {
         if outcome.as_ref().is_err_and(|error| matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Stalled)) {
             let token = self.client.cancel_token();
-            drop(self.driver.run(async { tokio::time::timeout(Duration::from_secs(1), token.cancel_query(self.tls.clone())).await }));
+            drop(self.driver.run(async {
+                tokio::time::timeout(Duration::from_secs(1), token.cancel_query(self.tls.clone())).await
+            }));
         }
         outcome
     }
@@ -111,8 +135,21 @@ impl Connection {
     /// The rows of one or more statements, as text. NULL is empty.
     pub fn rows(&mut self, sql: &str, cancel: &Cancel) -> Result<Vec<Vec<String>>> {
         let messages = self.wait(self.client.simple_query(sql), cancel)?;
-        let rows = messages.iter().filter_map(|message| if let SimpleQueryMessage::Row(row) = message { Some(row) } else { None });
-        Ok(rows.map(|row| (0..row.len()).map(|at| row.try_get(at).ok().flatten().unwrap_or_default().to_owned()).collect()).collect())
+        let rows = messages
+            .iter()
+            .filter_map(|message| if let SimpleQueryMessage::Row(row) = message { Some(row) } else { None });
+        Ok(rows
+            .map(|row| (0..row.len()).map(|at| row.try_get(at).ok().flatten().unwrap_or_default().to_owned()).collect())
+            .collect())
+    }
+
+    /// Sends the end of the transaction. Its answer is passed over when the connection is next used.
+    pub fn ended(self) -> Self {
+        self.driver.run(async {
+            drop(self.client.batch_execute("ROLLBACK").now_or_never());
+            tokio::task::yield_now().await;
+        });
+        self
     }
 
     pub fn prepare(&mut self, sql: &str, cancel: &Cancel) -> Result<Statement> {
@@ -136,6 +173,7 @@ impl Connection {
                 }
             });
             let has_more = self.abandon_on_error(filled)?;
+            self.is_streaming.store(has_more, Relaxed);
             decoder.batch.flush(sink)?;
             if !has_more {
                 return Ok(());

@@ -71,7 +71,11 @@ impl Decoder {
     }
 
     pub fn check_end(&self) -> Result<()> {
-        if self.has_ended { Ok(()) } else { Err(Error::new(ErrorKind::Unavailable, "the rows ended before the end of the COPY")) }
+        if self.has_ended {
+            Ok(())
+        } else {
+            Err(Error::new(ErrorKind::Unavailable, "the rows ended before the end of the COPY"))
+        }
     }
 }
 
@@ -96,11 +100,21 @@ fn field(message: &mut &[u8], column: &mut ColumnBuilder, is_uuid: bool, replace
         ColumnType::BigInt => column.push_int(i64::from_be_bytes(whole(bytes)?)),
         ColumnType::Real => column.push_float(f32::from_be_bytes(whole(bytes)?).into()),
         ColumnType::Double => column.push_float(f64::from_be_bytes(whole(bytes)?)),
-        ColumnType::Date => column.push_int(finite(i32::from_be_bytes(whole(bytes)?).into(), DAYS_MAX, EPOCH_DAYS, [FIRST_DAY, LAST_DAY])),
-        ColumnType::Timestamp | ColumnType::TimestampTz => {
-            column.push_int(finite(i64::from_be_bytes(whole(bytes)?), DAYS_MAX * MICROS_PER_DAY, EPOCH_MICROS, [FIRST_MICRO, LAST_MICRO]))
+        ColumnType::Date => column.push_int(finite(
+            i32::from_be_bytes(whole(bytes)?).into(),
+            DAYS_MAX,
+            EPOCH_DAYS,
+            [FIRST_DAY, LAST_DAY],
+        )),
+        ColumnType::Timestamp | ColumnType::TimestampTz => column.push_int(finite(
+            i64::from_be_bytes(whole(bytes)?),
+            DAYS_MAX * MICROS_PER_DAY,
+            EPOCH_MICROS,
+            [FIRST_MICRO, LAST_MICRO],
+        )),
+        ColumnType::Time => {
+            column.push_int(finite(i64::from_be_bytes(whole(bytes)?), MICROS_PER_DAY, 0, [0, MICROS_PER_DAY - 1]))
         }
-        ColumnType::Time => column.push_int(finite(i64::from_be_bytes(whole(bytes)?), MICROS_PER_DAY, 0, [0, MICROS_PER_DAY - 1])),
         ColumnType::Decimal { .. } => numeric(bytes, column, replaced),
         ColumnType::Text if is_uuid => {
             column.push_bytes(uuid::Uuid::from_bytes(whole(bytes)?).hyphenated().encode_lower(&mut [0; 36]).as_bytes())
@@ -132,15 +146,20 @@ fn numeric(mut bytes: &[u8], column: &mut ColumnBuilder, replaced: &mut u64) -> 
     // The last digit's padding could overflow a number that fits.
     let (count, mut value, mut padding) = (digits.len(), i256::ZERO, 0);
     for (at, digit) in digits.enumerate() {
-        padding = if at + 1 == count { (1..4).take_while(|zeros| digit % 10_i64.pow(*zeros) == 0).count() as u32 } else { 0 };
+        padding =
+            if at + 1 == count { (1..4).take_while(|zeros| digit % 10_i64.pow(*zeros) == 0).count() as u32 } else { 0 };
         let shifted = value.checked_mul(10_i64.pow(4 - padding).into());
-        value = shifted.and_then(|value| value.checked_add((sign * digit / 10_i64.pow(padding)).into())).ok_or(Misfit::TooManyDigits)?;
+        value = shifted
+            .and_then(|value| value.checked_add((sign * digit / 10_i64.pow(padding)).into()))
+            .ok_or(Misfit::TooManyDigits)?;
     }
     column.push_number(value, exponent + padding as i32)
 }
 
 fn interval(mut bytes: &[u8], column: &mut ColumnBuilder) -> Pushed {
-    let nanoseconds = i64::from_be_bytes(take(&mut bytes)?).checked_mul(1000).ok_or(Misfit::Other("is longer than 2.5 million hours"))?;
+    let nanoseconds = i64::from_be_bytes(take(&mut bytes)?)
+        .checked_mul(1000)
+        .ok_or(Misfit::Other("is longer than 2.5 million hours"))?;
     let (days, months) = (i32::from_be_bytes(take(&mut bytes)?), i32::from_be_bytes(take(&mut bytes)?));
     column.push_interval(IntervalMonthDayNano { months, days, nanoseconds })
 }

@@ -8,6 +8,7 @@ mod table;
 mod tls;
 mod types;
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -33,11 +34,17 @@ struct Server {
     zone: Tz,
     /// Connections that are in no transaction.
     idle: Mutex<Vec<Connection>>,
+    tables: Mutex<HashMap<String, table::Found>>,
 }
 
 impl Postgres {
     pub fn new(url: &str, definition: &SourceDef, base: &Path, zone: Tz) -> Result<Self> {
-        Ok(Self(Arc::new(Server { settings: Settings::parse(url, definition, base)?, zone, idle: Mutex::default() })))
+        Ok(Self(Arc::new(Server {
+            settings: Settings::parse(url, definition, base)?,
+            zone,
+            idle: Mutex::default(),
+            tables: Mutex::default(),
+        })))
     }
 }
 
@@ -76,7 +83,8 @@ impl Connector for Postgres {
             Err(error) if readers > 1 && error.kind() == ErrorKind::Source => begin("''")?,
             begun => begun?,
         };
-        let [clock, encoding, version, name] = rows.concat().try_into().map_err(|_| Error::at_source("the server gave no clock"))?;
+        let [clock, encoding, version, name] =
+            rows.concat().try_into().map_err(|_| Error::at_source("the server gave no clock"))?;
         let readers = if name.is_empty() { 1 } else { readers };
         Ok(Box::new(Arc::new(Transaction {
             server: Arc::clone(&self.0),
@@ -127,7 +135,9 @@ impl Transaction {
             pool.unopened -= 1;
             let join = format!("SET TRANSACTION SNAPSHOT {};", quoted(&self.name));
             // A server that is out of connections is read on those that it gave.
-            if let Ok((connection, _)) = parking_lot::MutexGuard::unlocked(&mut pool, || self.server.begin(&join, "", &self.cancel)) {
+            if let Ok((connection, _)) =
+                parking_lot::MutexGuard::unlocked(&mut pool, || self.server.begin(&join, "", &self.cancel))
+            {
                 return Ok(connection);
             }
         }
@@ -135,8 +145,7 @@ impl Transaction {
 
     fn with<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
         let mut connection = self.take()?;
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(&mut connection)))
-            .unwrap_or_else(|panic| Err(Error::panic(&*panic)));
+        let outcome = tidemill_storage::parallel::caught(|| work(&mut connection));
         let mut pool = self.pool.lock();
         match &outcome {
             Ok(_) => pool.free.push(connection),
@@ -154,13 +163,12 @@ impl Transaction {
 impl Drop for Transaction {
     fn drop(&mut self) {
         let pool = self.pool.get_mut();
-        for mut connection in pool.free.drain(..).filter(|_| pool.lost.is_none()) {
-            if connection.rows("ROLLBACK", &self.cancel).is_ok() {
-                let mut idle = self.server.idle.lock();
-                let room = IDLE_CONNECTIONS_MAX.saturating_sub(idle.len());
-                idle.extend(std::iter::once(connection).take(room));
-            }
-        }
+        let (ended, mut idle): (Vec<_>, _) = (
+            pool.free.drain(..).filter(|_| pool.lost.is_none()).map(Connection::ended).collect(),
+            self.server.idle.lock(),
+        );
+        let room = IDLE_CONNECTIONS_MAX.saturating_sub(idle.len());
+        idle.extend(ended.into_iter().take(room));
     }
 }
 

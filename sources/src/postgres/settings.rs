@@ -25,7 +25,9 @@ impl Settings {
         // The driver knows only some of libpq's TLS settings, so all of them are taken out for ourselves.
         let mut take = |name: &str| {
             let given = parameters.extract_if(.., |pair| pair.split('=').next() == Some(name)).last();
-            let given = given.and_then(|pair| pair.split_once('=')).map(|(_, value)| percent_decode_str(value).decode_utf8_lossy().into_owned());
+            let given = given
+                .and_then(|pair| pair.split_once('='))
+                .map(|(_, value)| percent_decode_str(value).decode_utf8_lossy().into_owned());
             given.or_else(|| std::env::var(format!("PG{}", name.to_uppercase())).ok())
         };
         let (mode, root) = (take("sslmode"), take("sslrootcert"));
@@ -38,14 +40,18 @@ impl Settings {
         };
         let rest = if parameters.is_empty() { start.to_owned() } else { format!("{start}?{}", parameters.join("&")) };
         let mut config: Config = rest.parse().map_err(|error| {
-            Error::model(format!("{}; write it like postgres://USER@HOST:5432/DATABASE", super::connection::causes(&error)))
+            Error::model(format!(
+                "{}; write it like postgres://USER@HOST:5432/DATABASE",
+                super::connection::causes(&error)
+            ))
         })?;
 
         let password = match &definition.password {
             Some(Password::Env(name)) => Some(crate::environment(name)?),
             Some(Password::File(path)) => {
                 let path = base.join(path);
-                let text = std::fs::read_to_string(&path).map_err(|error| Error::model(format!("the password file {}: {error}", path.display())))?;
+                let text = std::fs::read_to_string(&path)
+                    .map_err(|error| Error::model(format!("the password file {}: {error}", path.display())))?;
                 Some(text.trim_end_matches(['\r', '\n']).to_owned())
             }
             None => std::env::var("PGPASSWORD").ok().filter(|_| config.get_password().is_none()),
@@ -70,7 +76,10 @@ impl Settings {
             None => (config.get_hostaddrs()[0].to_string(), false),
         };
         // libpq ignores sslmode on a Unix socket.
-        let tls = Tls::new(if is_socket && config.get_hosts().len() == 1 { Some("disable") } else { mode.as_deref() }, &files)?;
+        let tls = Tls::new(
+            if is_socket && config.get_hosts().len() == 1 { Some("disable") } else { mode.as_deref() },
+            &files,
+        )?;
         let address = format!("{host}:{}", config.get_ports().first().unwrap_or(&5432));
         Ok(Self { config, tls, timeout, address })
     }

@@ -6,7 +6,7 @@ use tidemill_model::ColumnType;
 use super::table::Table;
 use crate::predicate::value_of;
 use crate::sql_text::{Dialect, condition, quoted, value_texts};
-use crate::{Comparison, Function, Probe, Read, Slice, Term, hash};
+use crate::{Comparison, Function, Predicate, Probe, Read, Slice, Term, hash};
 
 /// Right whatever `standard_conforming_strings` is.
 pub(super) fn text_literal(text: &str) -> String {
@@ -40,7 +40,9 @@ impl Table {
         match mapping.kind {
             ColumnType::Text if mapping.is_uuid => format!("{written}::text COLLATE \"C\""),
             ColumnType::Text => format!("{} COLLATE \"C\"", mapping.select(written)),
-            ColumnType::Decimal { .. } => finite(&mapping.select(written)),
+            ColumnType::Decimal { .. } if mapping.is_bare_numeric => finite(&mapping.select(written)),
+            // With a declared precision there are no infinities.
+            ColumnType::Decimal { .. } => format!("nullif({}, 'NaN')", mapping.select(written)),
             _ => mapping.select(written),
         }
     }
@@ -53,7 +55,9 @@ impl Table {
             Term::Column(column) => self.comparable(*column, &self.names[*column]),
             Term::Number(number) => format!("({number})"),
             Term::Null => "NULL".to_owned(),
-            Term::Arithmetic(left, operator, right) => format!("({} {operator} {})", self.term(left, true), self.term(right, true)),
+            Term::Arithmetic(left, operator, right) => {
+                format!("({} {operator} {})", self.term(left, true), self.term(right, true))
+            }
             Term::If(test, then, otherwise) => format!(
                 "CASE WHEN {} THEN {} ELSE {} END",
                 condition(self, test, &|column| self.names[column].clone()),
@@ -66,7 +70,9 @@ impl Table {
     pub(super) fn select(&self, read: &Read) -> String {
         let is_grouped = !read.measures.is_empty();
         let columns = read.columns.iter().map(|&column| match &self.mappings[column] {
-            mapping if is_grouped && mapping.kind == ColumnType::Text && !mapping.is_uuid => self.comparable(column, &self.names[column]),
+            mapping if is_grouped && mapping.kind == ColumnType::Text && !mapping.is_uuid => {
+                self.comparable(column, &self.names[column])
+            }
             mapping => mapping.select(&self.names[column]),
         });
         let measures = read.measures.iter().map(|measure| {
@@ -86,7 +92,10 @@ impl Table {
         let list = columns.chain(measures).collect::<Vec<_>>().join(", ");
         let mut select = format!("SELECT {list} {}", self.origin.rows(self, &self.names, &read.filter, pages));
         if is_grouped && !read.columns.is_empty() {
-            select += &format!(" GROUP BY {}", (1..=read.columns.len()).map(|at| at.to_string()).collect::<Vec<_>>().join(", "));
+            select += &format!(
+                " GROUP BY {}",
+                (1..=read.columns.len()).map(|at| at.to_string()).collect::<Vec<_>>().join(", ")
+            );
         }
         select + &read.limit.map_or(String::new(), |limit| format!(" LIMIT {limit}"))
     }
@@ -106,31 +115,32 @@ impl Table {
             ColumnType::Time => ("time_hash_extended", value),
             ColumnType::Interval => ("interval_hash_extended", value),
             ColumnType::Text if mapping.is_uuid => ("uuid_hash_extended", value),
-            ColumnType::Decimal { .. } => ("hashtextextended", format!("trim_scale({})::text", finite(&value))),
+            ColumnType::Decimal { .. } => {
+                ("hashtextextended", format!("trim_scale({})::text", self.comparable(column, &self.names[column])))
+            }
             ColumnType::Binary => ("hashtextextended", format!("encode({value}, 'hex')")),
             ColumnType::Text | ColumnType::List(_) => ("hashtextextended", format!("{value}::text COLLATE \"C\"")),
         };
         format!("coalesce({function}({argument}, {}), {})", hash::seed(position), hash::null_hash(position))
     }
 
-    /// Days are few, and grouping by them is quicker than searching for each row's bucket.
-    pub(super) fn groups_by_value(&self, probe: &Probe) -> bool {
-        self.columns[probe.column].kind == ColumnType::Date
-    }
-
-    /// Selects a value or a bucket, a count and a sum.
-    pub(super) fn probe(&self, probe: &Probe) -> String {
-        let (value, kind) = (self.mappings[probe.column].select(&self.names[probe.column]), &self.columns[probe.column].kind);
-        let group = if self.groups_by_value(probe) {
-            value
-        } else {
-            let cuts: Vec<String> = probe.cuts.iter().flat_map(|cut| self.literals(probe.column, &value_of(kind, *cut))).collect();
-            let kind = if kind.is_integer() { &ColumnType::BigInt } else { kind };
-            format!("width_bucket({value}::{kind}, ARRAY[{}]::{kind}[])", cuts.join(", "))
-        };
-        let hashes: Vec<String> = probe.hashed.iter().enumerate().map(|(position, column)| self.column_hash(*column, position)).collect();
-        let sum = if hashes.is_empty() { "0::numeric".to_owned() } else { format!("sum(hashint8extended({}, 0))", hashes.join(" # ")) };
-        format!("SELECT {group}, count(*), {sum} {} GROUP BY 1", self.origin.rows(self, &self.names, &probe.filter, None))
+    /// Selects a bucket, a count and a sum for the rows that pass `filter`.
+    pub(super) fn probe(&self, probe: &Probe, filter: &Predicate) -> String {
+        let (value, kind) =
+            (self.mappings[probe.column].select(&self.names[probe.column]), &self.columns[probe.column].kind);
+        let cuts: Vec<String> =
+            probe.cuts.iter().flat_map(|cut| value_texts(&value_of(kind, *cut))).flatten().collect();
+        let wide = if kind.is_integer() { &ColumnType::BigInt } else { kind };
+        let bucket = format!(
+            "width_bucket({value}::{wide}, '{{{}}}'::{wide}[])",
+            cuts.iter().map(|cut| cut.trim_start_matches('+')).collect::<Vec<_>>().join(",")
+        );
+        let hashes: Vec<String> =
+            probe.hashed.iter().enumerate().map(|(position, column)| self.column_hash(*column, position)).collect();
+        // Days are few, and grouping by them is quicker than searching for each row's bucket.
+        let group = if *kind == ColumnType::Date { &value } else { "1" };
+        let rows = self.origin.rows(self, &self.names, filter, None);
+        format!("SELECT {bucket}, count(*), sum(hashint8extended({}, 0)) {rows} GROUP BY {group}", hashes.join(" # "))
     }
 }
 
@@ -146,7 +156,8 @@ impl Dialect for Table {
         let literal = self.literals(column, value).concat();
         let exact = format!("{} {} {literal}", self.comparable(column, written), how.symbol());
         let mapping = &self.mappings[column];
-        let is_uuid = || uuid::Uuid::try_parse(literal.trim_matches('\'')).is_ok_and(|uuid| quoted(&uuid.to_string()) == literal);
+        let is_uuid =
+            || uuid::Uuid::try_parse(literal.trim_matches('\'')).is_ok_and(|uuid| quoted(&uuid.to_string()) == literal);
         match (&mapping.kind, how) {
             // The column's own comparison lets at least the same rows through, and can use an index.
             (ColumnType::Text, Comparison::Equal) if mapping.cast.is_none() && (!mapping.is_uuid || is_uuid()) => {
@@ -157,11 +168,16 @@ impl Dialect for Table {
     }
 
     fn is_in(&self, columns: &[usize], written: &[String], values: &[ArrayRef]) -> String {
-        let selected: Vec<String> = columns.iter().zip(written).map(|(column, written)| self.mappings[*column].select(written)).collect();
-        let literals: Vec<Vec<String>> = columns.iter().zip(values).map(|(column, values)| self.literals(*column, values)).collect();
+        let selected: Vec<String> =
+            columns.iter().zip(written).map(|(column, written)| self.mappings[*column].select(written)).collect();
+        let literals: Vec<Vec<String>> =
+            columns.iter().zip(values).map(|(column, values)| self.literals(*column, values)).collect();
         let cast = |at: usize| if self.mappings[columns[at]].is_uuid { "::uuid" } else { "" };
-        let row = |row: usize| (0..columns.len()).map(|at| format!("{}{}", literals[at][row], cast(at))).collect::<Vec<_>>().join(", ");
-        let rows: Vec<String> = (0..values.first().map_or(0, |values| values.len())).map(|at| format!("({})", row(at))).collect();
+        let row = |row: usize| {
+            (0..columns.len()).map(|at| format!("{}{}", literals[at][row], cast(at))).collect::<Vec<_>>().join(", ")
+        };
+        let rows: Vec<String> =
+            (0..values.first().map_or(0, |values| values.len())).map(|at| format!("({})", row(at))).collect();
         format!("({}) IN (VALUES {})", selected.join(", "), rows.join(", "))
     }
 }

@@ -45,7 +45,9 @@ impl Tls {
         let mode = mode.unwrap_or(if files.system_roots { "verify-full" } else { "prefer" });
         let attempts: &[SslMode] = match mode {
             "disable" => &[SslMode::Disable],
-            _ if files.system_roots && mode != "verify-full" => return Err(Error::model("sslrootcert=system needs sslmode=verify-full")),
+            _ if files.system_roots && mode != "verify-full" => {
+                return Err(Error::model("sslrootcert=system needs sslmode=verify-full"));
+            }
             "allow" => &[SslMode::Disable, SslMode::Require],
             "prefer" => &[SslMode::Prefer, SslMode::Disable],
             "require" | "verify-ca" | "verify-full" => &[SslMode::Require],
@@ -56,14 +58,21 @@ impl Tls {
             _ if files.system_roots => Some(rustls_native_certs::load_native_certs().certs),
             Some(path) => Some(certificates(path)?),
             None if mode.starts_with("verify") => {
-                return Err(Error::model(format!("sslmode={mode} needs a root certificate; add sslrootcert=FILE or sslrootcert=system to the URL")));
+                return Err(Error::model(format!(
+                    "sslmode={mode} needs a root certificate; add sslrootcert=FILE or sslrootcert=system to the URL"
+                )));
             }
             None => None,
         };
         #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let verifier = Verifier { roots, checks_name: mode == "verify-full", algorithms: provider.signature_verification_algorithms };
-        let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().map_err(Error::bug)?;
+        let verifier = Verifier {
+            roots,
+            checks_name: mode == "verify-full",
+            algorithms: provider.signature_verification_algorithms,
+        };
+        let builder =
+            ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().map_err(Error::bug)?;
         let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
         let mut config = match (&files.certificate, &files.key) {
             (Some(certificate), Some(key)) if mode != "disable" => {
@@ -91,7 +100,8 @@ fn parse(certificate: &CertificateDer<'_>) -> Result<x509_cert::TbsCertificate, 
 
 /// libpq, unlike the web, falls back on the common name of a certificate that has no alternative names.
 fn common_name_matches(certificate: &x509_cert::TbsCertificate, host: &str) -> bool {
-    let names = certificate.subject.0.iter().flat_map(|part| part.0.iter()).filter(|attribute| attribute.oid == COMMON_NAME);
+    let names =
+        certificate.subject.0.iter().flat_map(|part| part.0.iter()).filter(|attribute| attribute.oid == COMMON_NAME);
     let matches = |name: &[u8]| match (name.strip_prefix(b"*."), host.split_once('.')) {
         (Some(domain), Some((_, parent))) => domain.eq_ignore_ascii_case(parent.as_bytes()),
         _ => name.eq_ignore_ascii_case(host.as_bytes()),
@@ -112,12 +122,19 @@ impl ServerCertVerifier for Verifier {
         let fields = parse(own)?;
         if roots.contains(own) {
             // A self-signed certificate that is its own root, as PostgreSQL's manual makes one.
-            let valid = fields.validity.not_before.to_unix_duration().as_secs()..=fields.validity.not_after.to_unix_duration().as_secs();
+            let valid = fields.validity.not_before.to_unix_duration().as_secs()
+                ..=fields.validity.not_after.to_unix_duration().as_secs();
             valid.contains(&now.as_secs()).then_some(()).ok_or(CertificateError::Expired)?;
         } else {
             let mut anchors = RootCertStore::empty();
             anchors.add_parsable_certificates(roots.iter().cloned());
-            verify_server_cert_signed_by_trust_anchor(&ParsedCertificate::try_from(own)?, &anchors, intermediates, now, self.algorithms.all)?;
+            verify_server_cert_signed_by_trust_anchor(
+                &ParsedCertificate::try_from(own)?,
+                &anchors,
+                intermediates,
+                now,
+                self.algorithms.all,
+            )?;
         }
         if self.checks_name && !common_name_matches(&fields, &host.to_str()) {
             verify_server_name(&ParsedCertificate::try_from(own)?, host)?;

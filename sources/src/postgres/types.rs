@@ -48,16 +48,22 @@ impl Mapping {
             (&Type::UUID, _) => Self { is_uuid: true, ..Self::direct(ColumnType::Text) },
             (&Type::OID, _) => Self::cast_to(ColumnType::BigInt),
             (&Type::MONEY, _) => Self { cast: Some("numeric".to_owned()), ..bare },
-            (&Type::NUMERIC, _) => match (u8::try_from(modifier.wrapping_sub(4) >> 16), u8::try_from(modifier.wrapping_sub(4) & 0xffff)) {
-                (Ok(precision @ 1..=ColumnType::PRECISION_MAX), Ok(scale)) if scale <= precision => {
-                    Self::direct(ColumnType::Decimal { precision, scale })
+            (&Type::NUMERIC, _) => {
+                match (u8::try_from(modifier.wrapping_sub(4) >> 16), u8::try_from(modifier.wrapping_sub(4) & 0xffff)) {
+                    (Ok(precision @ 1..=ColumnType::PRECISION_MAX), Ok(scale)) if scale <= precision => {
+                        Self::direct(ColumnType::Decimal { precision, scale })
+                    }
+                    _ => bare,
                 }
-                _ => bare,
-            },
+            }
             (_, Kind::Domain(base)) => Self::of(base, modifier),
             (_, Kind::Array(item)) => match Self::of(item, modifier) {
                 Self { kind: ColumnType::List(_), .. } => Self::cast_to(ColumnType::Text),
-                item => Self { kind: ColumnType::List(Box::new(item.kind)), cast: item.cast.map(|cast| cast + "[]"), ..item },
+                item => Self {
+                    kind: ColumnType::List(Box::new(item.kind)),
+                    cast: item.cast.map(|cast| cast + "[]"),
+                    ..item
+                },
             },
             _ => Self::cast_to(ColumnType::Text),
         }

@@ -91,14 +91,25 @@ impl Cells {
             Function::Min => Some(LEAST),
             Function::Max => Some(GREATEST),
             Function::Sum if data_type.is_floating() => Some(Use::FloatSum),
-            Function::Sum if min.unsigned_abs().max(max.unsigned_abs()).checked_mul(rows as u64).is_some_and(|most| most <= i64::MAX as u64) => Some(Use::Sum),
+            Function::Sum
+                if min
+                    .unsigned_abs()
+                    .max(max.unsigned_abs())
+                    .checked_mul(rows as u64)
+                    .is_some_and(|most| most <= i64::MAX as u64) =>
+            {
+                Some(Use::Sum)
+            }
             Function::Sum if rows > ROWS_MAX => return exec_err!("too many rows for a sum of halves"),
             Function::Sum => {
                 self.add_cell(Use::HighHalves, argument);
                 Some(Use::LowHalves)
             }
         };
-        Ok(Outcome { count: is_nullable.then(|| self.add_cell(Use::Count, argument)), value: value.map(|how| self.add_cell(how, argument)) })
+        Ok(Outcome {
+            count: is_nullable.then(|| self.add_cell(Use::Count, argument)),
+            value: value.map(|how| self.add_cell(how, argument)),
+        })
     }
 
     /// The cells of one group.
@@ -149,17 +160,26 @@ impl Cells {
         group[0] += cursor.passing as i64;
         for ((cell, (how, _)), vector) in group[1..].iter_mut().zip(&self.cells).zip(vectors) {
             let values = &vector[..cursor.len];
-            *cell = how.merge(*cell, match how {
-                Use::FloatSum => kernels::sum_floats(values).to_bits() as i64,
-                Use::Extreme(_) => kernels::greatest(values) as i64,
-                _ => kernels::sum(values),
-            });
+            *cell = how.merge(
+                *cell,
+                match how {
+                    Use::FloatSum => kernels::sum_floats(values).to_bits() as i64,
+                    Use::Extreme(_) => kernels::greatest(values) as i64,
+                    _ => kernels::sum(values),
+                },
+            );
         }
         Ok(())
     }
 
     /// Adds each chosen row to the cells that start at its place.
-    pub fn add_to_each(&self, cursor: &mut Cursor<'_>, vectors: &mut Vec<Values>, places: &[u32], cells: &mut [i64]) -> Result<()> {
+    pub fn add_to_each(
+        &self,
+        cursor: &mut Cursor<'_>,
+        vectors: &mut Vec<Values>,
+        places: &[u32],
+        cells: &mut [i64],
+    ) -> Result<()> {
         self.evaluate(cursor, false, vectors)?;
         let (integers, others) = vectors.split_at(self.integer_cells());
         let (counted, rest) = integers.split_at(integers.len().min(4));
@@ -178,7 +198,9 @@ impl Cells {
         for (cell, vector) in (first..).zip(others) {
             let (rows, cells) = (places.iter().map(|place| *place as usize).zip(vector.iter()), &mut cells[cell..]);
             match self.cells[cell - 1].0 {
-                Use::FloatSum => rows.for_each(|(place, value)| cells[place] = Use::FloatSum.merge(cells[place], *value)),
+                Use::FloatSum => {
+                    rows.for_each(|(place, value)| cells[place] = Use::FloatSum.merge(cells[place], *value))
+                }
                 // A new extreme is rare, so this branch is well predicted and seldom stores.
                 _ => rows.for_each(|(place, value)| {
                     if *value as u64 > cells[place] as u64 {
@@ -205,13 +227,21 @@ impl Cells {
             let at = cell.and_then(|cell| self.cells.binary_search(&cell).ok()).map_or(0, |at| at + 1);
             groups.iter().map(move |group| cells[*group as usize * self.stride() + at])
         };
-        let Some((how, argument)) = outcome.value else { return Ok(Arc::new(Int64Array::from_iter_values(column(outcome.count)))) };
-        let nulls = column(outcome.count).any(|count| count == 0).then(|| NullBuffer::from_iter(column(outcome.count).map(|count| count > 0)));
+        let Some((how, argument)) = outcome.value else {
+            return Ok(Arc::new(Int64Array::from_iter_values(column(outcome.count))));
+        };
+        let nulls = column(outcome.count)
+            .any(|count| count == 0)
+            .then(|| NullBuffer::from_iter(column(outcome.count).map(|count| count > 0)));
         let values = column(outcome.value);
         let ints = match how {
-            Use::FloatSum => return Ok(Arc::new(Float64Array::new(values.map(|bits| f64::from_bits(bits as u64)).collect(), nulls))),
+            Use::FloatSum => {
+                return Ok(Arc::new(Float64Array::new(values.map(|bits| f64::from_bits(bits as u64)).collect(), nulls)));
+            }
             Use::LowHalves => {
-                let sums = values.zip(column(Some((Use::HighHalves, argument)))).map(|(low, high)| (i128::from(high) << 32) + i128::from(low));
+                let sums = values
+                    .zip(column(Some((Use::HighHalves, argument))))
+                    .map(|(low, high)| (i128::from(high) << 32) + i128::from(low));
                 if data_type.is_decimal() {
                     return Ok(Arc::new(Decimal128Array::new(sums.collect(), nulls).with_data_type(data_type.clone())));
                 }

@@ -76,19 +76,38 @@ impl Layout {
         if !keys.uncoded.is_empty() && keys.combinations > COMBINATIONS_MAX_WITH_UNCODED {
             keys = compiler.keys(&partial.groups, COMBINATIONS_MAX_WITH_UNCODED);
         }
-        let (exprs, types): (Vec<_>, _) = keys.uncoded.iter().map(|at| (partial.groups[*at].clone(), schema.field(*at).data_type().clone())).unzip();
-        let uncoded = (!exprs.is_empty()).then(|| compiler.projection(&exprs)).transpose()?.map(|projection| (projection, types));
+        let (exprs, types): (Vec<_>, _) =
+            keys.uncoded.iter().map(|at| (partial.groups[*at].clone(), schema.field(*at).data_type().clone())).unzip();
+        let uncoded =
+            (!exprs.is_empty()).then(|| compiler.projection(&exprs)).transpose()?.map(|projection| (projection, types));
         let (mut cells, mut distinct, mut results) = (Cells::default(), Vec::new(), Vec::new());
         for measure in &partial.measures {
-            results.push(if measure.is_distinct { Finish::Distinct(distinct.len()) } else { Finish::Cells(cells.add(measure, compiler)?) });
+            results.push(if measure.is_distinct {
+                Finish::Distinct(distinct.len())
+            } else {
+                Finish::Cells(cells.add(measure, compiler)?)
+            });
             distinct.extend(measure.is_distinct.then_some(&measure.argument));
         }
         let array_cells = keys.combinations.saturating_mul(cells.stride() as u64);
-        let is_filled = keys.combinations as f64 <= SMALL_ARRAY_GROUPS.max(compiler.estimated_rows() * GROUPS_PER_ROW_MAX);
+        let is_filled =
+            keys.combinations as f64 <= SMALL_ARRAY_GROUPS.max(compiler.estimated_rows() * GROUPS_PER_ROW_MAX);
         let is_array = uncoded.is_none() && is_filled && array_cells <= ARRAY_CELLS_MAX;
-        let counted = distinct.into_iter().map(|expr| compiler.counted(expr, is_array.then_some(keys.combinations))).collect::<Result<Vec<_>>>()?;
+        let counted = distinct
+            .into_iter()
+            .map(|expr| compiler.counted(expr, is_array.then_some(keys.combinations)))
+            .collect::<Result<Vec<_>>>()?;
         let copies = if is_array && counted.is_empty() && array_cells <= COPIED_CELLS_MAX as u64 { COPIES } else { 1 };
-        Ok(Self { needs_thinning: compiler.decodes || !is_array || !counted.is_empty(), keys, uncoded, is_array, copies, cells, counted, results })
+        Ok(Self {
+            needs_thinning: compiler.decodes || !is_array || !counted.is_empty(),
+            keys,
+            uncoded,
+            is_array,
+            copies,
+            cells,
+            counted,
+            results,
+        })
     }
 
     /// The cells of one copy of the array.
@@ -108,7 +127,11 @@ impl Groups {
             numbers: IntMap::default(),
             codes: Vec::new(),
             interner: layout.uncoded.as_ref().map(|(_, types)| interner(types.iter().cloned())).transpose()?,
-            seen: layout.counted.iter().map(|counted| counted.start(layout.keys.combinations as usize, environment)).collect::<Result<_>>()?,
+            seen: layout
+                .counted
+                .iter()
+                .map(|counted| counted.start(layout.keys.combinations as usize, environment))
+                .collect::<Result<_>>()?,
             reserved_bytes: 0,
             lent: None,
             vectors: Vec::new(),
@@ -134,9 +157,13 @@ impl Groups {
             return exec_err!("too many groups");
         }
         self.cells.resize(cells, 0);
-        let bytes = self.numbers.allocation_size() + 8 * (self.cells.capacity() + self.codes.capacity()) + self.interner.as_ref().map_or(0, |interner| interner.size());
+        let bytes = self.numbers.allocation_size()
+            + 8 * (self.cells.capacity() + self.codes.capacity())
+            + self.interner.as_ref().map_or(0, |interner| interner.size());
         if bytes > self.reserved_bytes {
-            self.environment.memory.try_grow(bytes * 3 / 2 - std::mem::replace(&mut self.reserved_bytes, bytes * 3 / 2))?;
+            self.environment
+                .memory
+                .try_grow(bytes * 3 / 2 - std::mem::replace(&mut self.reserved_bytes, bytes * 3 / 2))?;
         }
         Ok(())
     }
@@ -146,7 +173,10 @@ impl Groups {
         layout.keys.combine_wide(cursor, &mut codes[..out.len()])?;
         if let Some(((keys, _), interner)) = layout.uncoded.as_ref().zip(self.interner.as_mut()) {
             interner.intern(&keys.evaluate(cursor)?, &mut self.interned)?;
-            codes.iter_mut().zip(&self.interned).for_each(|(code, interned)| *code += *interned as i64 * layout.keys.combinations as i64);
+            codes
+                .iter_mut()
+                .zip(&self.interned)
+                .for_each(|(code, interned)| *code += *interned as i64 * layout.keys.combinations as i64);
         }
         self.number(&codes[..out.len()], out)?;
         cursor.recycle_values(codes);
@@ -155,7 +185,13 @@ impl Groups {
 
     fn add_block(&mut self, layout: &Layout, cursor: &mut Cursor<'_>, places: &mut Lanes<u32>) -> Result<()> {
         let is_one_group = layout.is_array && layout.keys.are_same_by_bounds(cursor)?;
-        cursor.thin(if layout.needs_thinning { ALWAYS } else if is_one_group { THIN_FOR_VECTORS } else { THIN_FOR_LOOKUPS });
+        cursor.thin(if layout.needs_thinning {
+            ALWAYS
+        } else if is_one_group {
+            THIN_FOR_VECTORS
+        } else {
+            THIN_FOR_LOOKUPS
+        });
         let (stride, places) = (layout.cells.stride() as u32, &mut places[..cursor.len]);
         let count_distinct = |seen: &mut [Seen], cursor: &mut Cursor<'_>, groups: &[u32]| {
             layout.counted.iter().zip(seen).try_for_each(|(counted, seen)| counted.add(seen, cursor, groups))
@@ -166,9 +202,17 @@ impl Groups {
             let (shared, is_all) = layout.keys.shared_code(cursor)?;
             if is_all {
                 count_distinct(&mut self.seen, cursor, &[shared as u32])?;
-                return layout.cells.add_to_one(cursor, &mut self.vectors, &mut self.cells[shared as usize * stride as usize..]);
+                return layout.cells.add_to_one(
+                    cursor,
+                    &mut self.vectors,
+                    &mut self.cells[shared as usize * stride as usize..],
+                );
             }
-            kernels::start_places(places, shared as u32 * factor, if layout.copies > 1 { layout.array_cells() as u32 } else { 0 });
+            kernels::start_places(
+                places,
+                shared as u32 * factor,
+                if layout.copies > 1 { layout.array_cells() as u32 } else { 0 },
+            );
             layout.keys.add_varied(cursor, factor, places)?;
         } else {
             self.number_rows(layout, cursor, places)?;
@@ -194,17 +238,22 @@ impl Groups {
 
     fn merge(&mut self, mut other: Self) -> Result<()> {
         let (layout, mut numbers) = (Arc::clone(&self.layout), vec![0; other.codes.len()]);
-        if let Some((own, others)) = self.interner.as_mut().zip(other.interner.as_mut()).filter(|_| !numbers.is_empty()) {
+        if let Some((own, others)) = self.interner.as_mut().zip(other.interner.as_mut()).filter(|_| !numbers.is_empty())
+        {
             own.intern(&others.emit(EmitTo::All)?, &mut self.interned)?;
             let combinations = layout.keys.combinations as i64;
-            other.codes.iter_mut().for_each(|code| *code = *code % combinations + self.interned[(*code / combinations) as usize] as i64 * combinations);
+            other.codes.iter_mut().for_each(|code| {
+                *code = *code % combinations + self.interned[(*code / combinations) as usize] as i64 * combinations
+            });
         }
         if layout.is_array {
             layout.cells.merge(&mut self.cells, &other.cells);
         } else {
             self.number(&other.codes, &mut numbers)?;
             let stride = layout.cells.stride();
-            numbers.iter().zip(other.cells.chunks(stride)).for_each(|(number, cells)| layout.cells.merge(&mut self.cells[*number as usize * stride..][..stride], cells));
+            numbers.iter().zip(other.cells.chunks(stride)).for_each(|(number, cells)| {
+                layout.cells.merge(&mut self.cells[*number as usize * stride..][..stride], cells)
+            });
         }
         let renumber = |group: u32| numbers.get(group as usize).copied().unwrap_or(group);
         self.seen.iter_mut().zip(other.seen).for_each(|(seen, other)| seen.merge(other, renumber));
@@ -215,27 +264,48 @@ impl Groups {
         let (layout, stride) = (Arc::clone(&self.layout), self.layout.cells.stride());
         let rows = self.cells.iter().step_by(stride).zip(0..);
         let groups: Vec<u32> = rows.filter(|(rows, _)| **rows > 0 || !has_groups).map(|(_, group)| group).collect();
-        let counts: Vec<Vec<i64>> = layout.counted.iter().zip(&self.seen).map(|(counted, seen)| counted.counts(seen, self.cells.len() / stride)).collect();
-        let uncoded = self.interner.take().filter(|_| !groups.is_empty()).map(|mut interner| interner.emit(EmitTo::All)).transpose()?;
+        let counts: Vec<Vec<i64>> = layout
+            .counted
+            .iter()
+            .zip(&self.seen)
+            .map(|(counted, seen)| counted.counts(seen, self.cells.len() / stride))
+            .collect();
+        let uncoded = self
+            .interner
+            .take()
+            .filter(|_| !groups.is_empty())
+            .map(|mut interner| interner.emit(EmitTo::All))
+            .transpose()?;
         let batches = (0..groups.len()).step_by(BATCH_ROWS).map(move |start| {
             let groups = &groups[start..groups.len().min(start + BATCH_ROWS)];
-            let codes: Vec<u64> = groups.iter().map(|group| self.codes.get(*group as usize).map_or((*group).into(), |code| *code as u64)).collect();
+            let codes: Vec<u64> = groups
+                .iter()
+                .map(|group| self.codes.get(*group as usize).map_or((*group).into(), |code| *code as u64))
+                .collect();
             let mut keys = layout.keys.decode(&codes)?;
             if let Some(uncoded) = &uncoded {
-                let numbers = UInt32Array::from_iter_values(codes.iter().map(|code| (code / layout.keys.combinations) as u32));
+                let numbers =
+                    UInt32Array::from_iter_values(codes.iter().map(|code| (code / layout.keys.combinations) as u32));
                 for (position, values) in layout.keys.uncoded.iter().zip(uncoded) {
                     keys.push((*position, take(values, &numbers, None)?));
                 }
             }
             keys.sort_unstable_by_key(|(position, _)| *position);
-            let results = layout.results.iter().zip(&schema.fields()[keys.len()..]).map(|(finish, field)| match finish {
-                Finish::Cells(outcome) => layout.cells.result(outcome, &self.cells, groups, field.data_type()),
-                Finish::Distinct(at) => Ok(Arc::new(Int64Array::from_iter_values(groups.iter().map(|group| counts[*at][*group as usize]))) as ArrayRef),
-            });
+            let results =
+                layout.results.iter().zip(&schema.fields()[keys.len()..]).map(|(finish, field)| match finish {
+                    Finish::Cells(outcome) => layout.cells.result(outcome, &self.cells, groups, field.data_type()),
+                    Finish::Distinct(at) => Ok(Arc::new(Int64Array::from_iter_values(
+                        groups.iter().map(|group| counts[*at][*group as usize]),
+                    )) as ArrayRef),
+                });
             let arrays = keys.into_iter().map(|(_, array)| Ok(array)).chain(results).collect::<Result<_>>()?;
             // The closure holds the reservation for as long as it holds the cells.
             let _ = &self.environment;
-            Ok(RecordBatch::try_new_with_options(Arc::clone(&schema), arrays, &RecordBatchOptions::new().with_row_count(Some(groups.len())))?)
+            Ok(RecordBatch::try_new_with_options(
+                Arc::clone(&schema),
+                arrays,
+                &RecordBatchOptions::new().with_row_count(Some(groups.len())),
+            )?)
         });
         Ok(futures::stream::iter(batches).boxed())
     }

@@ -58,7 +58,8 @@ impl Environment {
             Source::Stored(rows) => return Ok(Arc::clone(rows)),
             Source::Input(at) => Arc::clone(&self.setting.inputs[*at]),
         };
-        let (schema, mut stream, mut batches) = (input.schema(), execute_stream(input, Arc::clone(&self.context))?, Vec::new());
+        let (schema, mut stream, mut batches) =
+            (input.schema(), execute_stream(input, Arc::clone(&self.context))?, Vec::new());
         while let Some(batch) = stream.try_next().await? {
             self.memory.try_grow(datafusion::physical_plan::spill::get_record_batch_memory_size(&batch))?;
             batches.push(batch);
@@ -72,7 +73,8 @@ impl<'a> Compiler<'a> {
     pub fn start(tree: &'a Tree, environment: Arc<Environment>) -> BoxFuture<'a, Result<Self>> {
         async move {
             let rows = environment.rows(&tree.source).await?;
-            let lookups = try_join_all(tree.links.iter().map(|link| Lookup::build(link, Arc::clone(&environment)))).await?;
+            let lookups =
+                try_join_all(tree.links.iter().map(|link| Lookup::build(link, Arc::clone(&environment)))).await?;
             let mut compiler = Self {
                 environment,
                 tree,
@@ -84,16 +86,29 @@ impl<'a> Compiler<'a> {
                 decodes: false,
                 table_rows: table::row_count(&rows.segments),
             };
-            let (ranges, others): (Vec<_>, Vec<_>) = tree.filters.iter().map(|filter| (compiler.range(filter), filter)).partition(|(range, _)| range.is_some());
+            let (ranges, others): (Vec<_>, Vec<_>) = tree
+                .filters
+                .iter()
+                .map(|filter| (compiler.range(filter), filter))
+                .partition(|(range, _)| range.is_some());
             let mut limits = BTreeMap::new();
             for (column, min, max) in ranges.into_iter().filter_map(|(range, _)| range) {
                 let limit = limits.entry(column).or_insert((min, max));
                 *limit = (limit.0.max(min), limit.1.min(max));
                 compiler.keep_segments(column, min, max);
             }
-            for (link, lookup) in tree.links.iter().zip(&lookups).filter(|(link, _)| matches!(link.kind, LinkKind::Inner | LinkKind::Semi)) {
-                let column = underlying(&link.probe[0], compiler.schema()).and_then(|column| compiler.own_column(column));
-                column.zip(lookup.key_bounds()).into_iter().for_each(|(column, (min, max))| compiler.keep_segments(column, min, max));
+            for (link, lookup) in tree
+                .links
+                .iter()
+                .zip(&lookups)
+                .filter(|(link, _)| matches!(link.kind, LinkKind::Inner | LinkKind::Semi))
+            {
+                let column =
+                    underlying(&link.probe[0], compiler.schema()).and_then(|column| compiler.own_column(column));
+                column
+                    .zip(lookup.key_bounds())
+                    .into_iter()
+                    .for_each(|(column, (min, max))| compiler.keep_segments(column, min, max));
             }
             for (column, (min, max)) in limits {
                 let (test, share) = compiler.range_test(column, min, max);
@@ -113,7 +128,8 @@ impl<'a> Compiler<'a> {
     fn keep_segments(&mut self, column: usize, min: i64, max: i64) {
         self.segments.retain(|reader| {
             let chunk = &reader.segment.chunks[column];
-            chunk.encoding != Encoding::Ints || chunk.bounds.is_some_and(|(least, greatest)| least <= max && min <= greatest)
+            chunk.encoding != Encoding::Ints
+                || chunk.bounds.is_some_and(|(least, greatest)| least <= max && min <= greatest)
         });
     }
 
@@ -144,7 +160,12 @@ impl<'a> Compiler<'a> {
     /// Whether making the coder's codes decodes rows.
     pub fn any_coder_decodes(&self) -> bool {
         use super::number::Number::Decoded;
-        self.coders.iter().any(|coder| matches!(coder, Coder::Hashed { .. } | Coder::Offset { value: Decoded(_), .. } | Coder::Sparse { key: Decoded(_), .. }))
+        self.coders.iter().any(|coder| {
+            matches!(
+                coder,
+                Coder::Hashed { .. } | Coder::Offset { value: Decoded(_), .. } | Coder::Sparse { key: Decoded(_), .. }
+            )
+        })
     }
 
     pub fn schema(&self) -> &DFSchema {
@@ -157,7 +178,8 @@ impl<'a> Compiler<'a> {
 
     pub fn bounds(&self, column: usize) -> Option<(i64, i64)> {
         let data_type = self.tree.columns.field(column).data_type();
-        table::bounds(&self.segments, column).filter(|_| tidemill_storage::values::is_exact(data_type) || data_type.is_floating())
+        table::bounds(&self.segments, column)
+            .filter(|_| tidemill_storage::values::is_exact(data_type) || data_type.is_floating())
     }
 
     pub fn has_nulls(&self, column: usize) -> bool {
@@ -171,7 +193,8 @@ impl<'a> Compiler<'a> {
 
     pub fn finish(mut self) -> Program {
         // Cheap tests go first, then the strictest lookups. Those that decode stay in the order written.
-        let rank = |(step, share): &(Step, f64)| step.thin_below as f64 + if step.thin_below == ALWAYS { 0.0 } else { *share };
+        let rank =
+            |(step, share): &(Step, f64)| step.thin_below as f64 + if step.thin_below == ALWAYS { 0.0 } else { *share };
         self.steps.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
         let morsel_ends = [8, MORSEL_BLOCKS].map(|blocks| {
             let mut end = 0;
@@ -182,6 +205,13 @@ impl<'a> Compiler<'a> {
             ends.collect()
         });
         let steps = self.steps.into_iter().map(|(step, _)| step).collect();
-        Program { segments: self.segments, coders: self.coders, is_kept: self.is_kept, steps, environment: self.environment, morsel_ends }
+        Program {
+            segments: self.segments,
+            coders: self.coders,
+            is_kept: self.is_kept,
+            steps,
+            environment: self.environment,
+            morsel_ends,
+        }
     }
 }

@@ -96,7 +96,10 @@ impl<'a> Cursor<'a> {
     #[inline]
     pub fn chunk(&self, column: usize) -> Result<(&'a Chunk, &'a Ints)> {
         let chunk = self.reader().chunk(column).map_err(external)?;
-        chunk.ints().map(|ints| (chunk, ints)).ok_or_else(|| datafusion::common::internal_datafusion_err!("a column is not stored as integers"))
+        chunk
+            .ints()
+            .map(|ints| (chunk, ints))
+            .ok_or_else(|| datafusion::common::internal_datafusion_err!("a column is not stored as integers"))
     }
 
     pub fn rows(&self) -> Option<&[u16]> {
@@ -175,7 +178,11 @@ impl<'a> Cursor<'a> {
         self.len = kernels::positions(&mut mask, self.len, &mut self.positions);
         self.recycle_mask(mask);
         let positions = &self.positions[..self.len];
-        if std::mem::take(&mut self.is_whole) { self.rows[..self.len].copy_from_slice(positions) } else { kernels::keep(&mut self.rows, positions) }
+        if std::mem::take(&mut self.is_whole) {
+            self.rows[..self.len].copy_from_slice(positions)
+        } else {
+            kernels::keep(&mut self.rows, positions)
+        }
         for ((state, codes), is_kept) in self.states.iter_mut().zip(&mut self.codes).zip(&self.program.is_kept) {
             match codes {
                 Some(codes) if *state == State::Varied && *is_kept => kernels::keep(codes, positions),
@@ -187,15 +194,22 @@ impl<'a> Cursor<'a> {
 
     /// The least and greatest code that the block can have, as far as its header tells.
     pub fn code_bounds(&self, coder: usize) -> Result<Option<(u32, u32)>> {
-        let bounds = |column: usize| self.chunk(column).map(|(chunk, ints)| chunk.nulls.is_none().then(|| ints.bounds(self.block)));
+        let bounds = |column: usize| {
+            self.chunk(column).map(|(chunk, ints)| chunk.nulls.is_none().then(|| ints.bounds(self.block)))
+        };
         Ok(match &self.program.coders[coder] {
-            Coder::Offset { value: Number::Column(column), min, unit, last } => bounds(*column)?.and_then(|(least, greatest)| {
-                let code = |value: i64| if *unit == 1 { value.abs_diff(*min) } else { value.abs_diff(*min) / *unit as u64 };
-                (least >= *min && code(greatest) < u64::from(*last)).then(|| (code(least) as u32 + 1, code(greatest) as u32 + 1))
-            }),
-            Coder::Dictionary { column, starts } => {
-                bounds(*column)?.map(|(least, greatest)| (starts[self.segment].wrapping_add(least as u32), starts[self.segment].wrapping_add(greatest as u32)))
+            Coder::Offset { value: Number::Column(column), min, unit, last } => {
+                bounds(*column)?.and_then(|(least, greatest)| {
+                    let code = |value: i64| {
+                        if *unit == 1 { value.abs_diff(*min) } else { value.abs_diff(*min) / *unit as u64 }
+                    };
+                    (least >= *min && code(greatest) < u64::from(*last))
+                        .then(|| (code(least) as u32 + 1, code(greatest) as u32 + 1))
+                })
             }
+            Coder::Dictionary { column, starts } => bounds(*column)?.map(|(least, greatest)| {
+                (starts[self.segment].wrapping_add(least as u32), starts[self.segment].wrapping_add(greatest as u32))
+            }),
             Coder::Map { from, table } => {
                 let run = self.code_bounds(*from)?.filter(|(first, last)| last.wrapping_sub(*first) < SHARED_RUN_MAX);
                 run.and_then(|(first, last)| table.shared_entry(first, last)).map(|code| (code, code))
@@ -248,8 +262,12 @@ impl<'a> Cursor<'a> {
     fn make_codes(&mut self, coder: usize, is_in_bounds: bool, out: &mut Lanes<u32>) -> Result<Option<u32>> {
         let len = self.len;
         match &self.program.coders[coder] {
-            Coder::Dictionary { column, starts } => _ = self.unpack_codes(*column, 1 - i64::from(starts[self.segment]), out)?,
-            Coder::Offset { value: Number::Column(column), min, unit: 1, last } if self.unpack_codes(*column, *min, out)? => {
+            Coder::Dictionary { column, starts } => {
+                _ = self.unpack_codes(*column, 1 - i64::from(starts[self.segment]), out)?
+            }
+            Coder::Offset { value: Number::Column(column), min, unit: 1, last }
+                if self.unpack_codes(*column, *min, out)? =>
+            {
                 if !is_in_bounds {
                     kernels::limit_codes(&mut out[..len], *last);
                 }
@@ -262,11 +280,18 @@ impl<'a> Cursor<'a> {
             }
             Coder::Map { from, table } => match self.code(*from)? {
                 Some(code) => return Ok(Some(table.shared_entry(code, code).unwrap_or(0))),
-                None => with_entries!(table, |entries| kernels::look_up(entries, self.codes(*from), &mut out[..], Into::into)),
+                None => with_entries!(table, |entries| kernels::look_up(
+                    entries,
+                    self.codes(*from),
+                    &mut out[..],
+                    Into::into
+                )),
             },
             Coder::Sparse { key, codes } => {
                 let vector = key.evaluate(self)?;
-                out.iter_mut().zip(&vector.values[..len]).for_each(|(out, key)| *out = codes.get(key).copied().unwrap_or(0));
+                out.iter_mut()
+                    .zip(&vector.values[..len])
+                    .for_each(|(out, key)| *out = codes.get(key).copied().unwrap_or(0));
                 self.zero_where_null(&mut out[..len], vector.valid);
                 self.recycle_values(vector.values);
             }

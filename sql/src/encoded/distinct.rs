@@ -37,7 +37,8 @@ impl Compiler<'_> {
     pub fn counted(&mut self, expr: &Expr, groups: Option<u64>) -> Result<Counted> {
         let exprs = std::slice::from_ref(expr);
         let Some(key) = self.key(&[0], exprs) else { return self.projection(exprs).map(Counted::Decoded) };
-        let (words, bits_max) = (key.codes.div_ceil(64), BITS_MAX.min((self.estimated_rows() * BITS_PER_ROW_MAX) as u64 + (1 << 20)));
+        let (words, bits_max) =
+            (key.codes.div_ceil(64), BITS_MAX.min((self.estimated_rows() * BITS_PER_ROW_MAX) as u64 + (1 << 20)));
         let fits = groups.is_some_and(|groups| groups.saturating_mul(words * 64) <= bits_max);
         Ok(Counted::Coded(key, fits.then_some(words as usize)))
     }
@@ -62,14 +63,19 @@ impl Counted {
                         let bits = &mut seen.bits[*group as usize * words..];
                         codes.iter().for_each(|code| bits[*code as usize / 64] |= 1 << (code % 64));
                     }
-                    (Some(words), _) => groups.iter().zip(codes).for_each(|(group, code)| seen.bits[*group as usize * words + *code as usize / 64] |= 1 << (code % 64)),
+                    (Some(words), _) => groups.iter().zip(codes).for_each(|(group, code)| {
+                        seen.bits[*group as usize * words + *code as usize / 64] |= 1 << (code % 64)
+                    }),
                     (None, _) => each.zip(codes).for_each(|(group, code)| _ = seen.codes.insert((group, *code))),
                 }
             }
             Self::Decoded(value) => {
                 let arrays = value.evaluate(cursor)?;
                 let nulls = arrays[0].logical_nulls();
-                let pairs = each.zip(row_ids(&arrays).map_err(external)?).enumerate().filter(|(row, _)| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(*row)));
+                let pairs = each
+                    .zip(row_ids(&arrays).map_err(external)?)
+                    .enumerate()
+                    .filter(|(row, _)| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(*row)));
                 pairs.for_each(|(_, (group, id))| _ = seen.values.insert(id << 32 | u128::from(group)));
             }
         }

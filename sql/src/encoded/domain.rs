@@ -42,16 +42,40 @@ pub(super) struct Domain {
 /// Whether `expr` is the column, or the column on another zone's clock.
 fn is_clock_of(expr: &Expr, column: &Column) -> bool {
     match expr {
-        Expr::Cast(cast) => matches!(cast.field.data_type(), DataType::Timestamp(TimeUnit::Microsecond, _)) && is_clock_of(&cast.expr, column),
-        Expr::ScalarFunction(call) => call.name() == TIMEZONE && matches!(&call.args[..], [Expr::Literal(..), value] if is_clock_of(value, column)),
+        Expr::Cast(cast) => {
+            matches!(cast.field.data_type(), DataType::Timestamp(TimeUnit::Microsecond, _))
+                && is_clock_of(&cast.expr, column)
+        }
+        Expr::ScalarFunction(call) => {
+            call.name() == TIMEZONE
+                && matches!(&call.args[..], [Expr::Literal(..), value] if is_clock_of(value, column))
+        }
         _ => expr.try_as_col() == Some(column),
     }
 }
 
 /// The calls through which `exprs` use a timestamp, if none of them can tell two moments of one hour apart.
 fn coarse_calls(exprs: &[Expr], column: &Column) -> Option<Vec<Expr>> {
-    const UNITS: [&str; 13] = ["hour", "day", "dow", "isodow", "doy", "week", "month", "quarter", "year", "isoyear", "decade", "century", "millennium"];
-    let is_coarse = |unit: &Expr| unit.as_literal().and_then(|unit| unit.try_as_str().flatten()).is_some_and(|unit| UNITS.contains(&unit.to_lowercase().as_str()));
+    const UNITS: [&str; 13] = [
+        "hour",
+        "day",
+        "dow",
+        "isodow",
+        "doy",
+        "week",
+        "month",
+        "quarter",
+        "year",
+        "isoyear",
+        "decade",
+        "century",
+        "millennium",
+    ];
+    let is_coarse = |unit: &Expr| {
+        unit.as_literal()
+            .and_then(|unit| unit.try_as_str().flatten())
+            .is_some_and(|unit| UNITS.contains(&unit.to_lowercase().as_str()))
+    };
     let mut calls = Vec::new();
     for expr in exprs {
         let outcome = expr.apply(|node| {
@@ -59,7 +83,8 @@ fn coarse_calls(exprs: &[Expr], column: &Column) -> Option<Vec<Expr>> {
                 Expr::Column(_) => return Ok(TreeNodeRecursion::Stop),
                 Expr::Cast(cast) => *cast.field.data_type() == DataType::Date32 && is_clock_of(&cast.expr, column),
                 Expr::ScalarFunction(call) => {
-                    ["date_trunc", "date_part"].contains(&call.name()) && matches!(&call.args[..], [unit, value] if is_coarse(unit) && is_clock_of(value, column))
+                    ["date_trunc", "date_part"].contains(&call.name())
+                        && matches!(&call.args[..], [unit, value] if is_coarse(unit) && is_clock_of(value, column))
                 }
                 _ => false,
             };
@@ -84,12 +109,20 @@ impl Compiler<'_> {
 
     fn add_domain(&mut self, coder: Coder, column: &Column, values: ArrayRef, unit: i64, has_nulls: bool) -> usize {
         let coder = self.add_coder(coder);
-        self.domains.push(Domain { coder, len: values.len(), columns: vec![(column.clone(), values)], lacks_zero: !has_nulls, unit: Some(unit) });
+        self.domains.push(Domain {
+            coder,
+            len: values.len(),
+            columns: vec![(column.clone(), values)],
+            lacks_zero: !has_nulls,
+            unit: Some(unit),
+        });
         self.domains.len() - 1
     }
 
     fn dictionary_domain(&mut self, column: &Column, own: usize, data_type: &DataType) -> Option<usize> {
-        let sizes = chunk_infos(&self.segments, own).map(|chunk| if let Encoding::Dictionary(entries) = chunk.encoding { Some(entries as usize) } else { None });
+        let sizes = chunk_infos(&self.segments, own).map(|chunk| {
+            if let Encoding::Dictionary(entries) = chunk.encoding { Some(entries as usize) } else { None }
+        });
         sizes.sum::<Option<usize>>().filter(|entries| *entries <= DOMAIN_MAX)?;
         let (mut parts, mut starts, mut len) = (vec![new_null_array(data_type, 1)], Vec::<u32>::new(), 1);
         let mut known = HashMap::new();
@@ -109,15 +142,23 @@ impl Compiler<'_> {
     /// The domain of one of the table's own columns, as `exprs` use it.
     fn own_domain(&mut self, column: &Column, exprs: &[Expr]) -> Option<usize> {
         let own = self.own_column(column)?;
-        let known = |this: &Self, unit: i64| this.domains.iter().position(|domain| domain.unit == Some(unit) && domain.columns[0].0 == *column);
+        let known = |this: &Self, unit: i64| {
+            this.domains.iter().position(|domain| domain.unit == Some(unit) && domain.columns[0].0 == *column)
+        };
         if let Some(known) = known(self, 1) {
             return Some(known);
         }
         let data_type = Expr::Column(column.clone()).get_type(self.schema()).ok()?;
-        let Some((min, max)) = self.bounds(own).filter(|_| is_exact(&data_type)).map(|(min, max)| if min <= max { (min, max) } else { (0, 0) }) else {
+        let Some((min, max)) = self
+            .bounds(own)
+            .filter(|_| is_exact(&data_type))
+            .map(|(min, max)| if min <= max { (min, max) } else { (0, 0) })
+        else {
             return self.dictionary_domain(column, own, &data_type);
         };
-        let calls = coarse_calls(exprs, column).filter(|_| matches!(data_type, DataType::Timestamp(TimeUnit::Microsecond, _)) && max.abs_diff(min) < 1 << 51);
+        let calls = coarse_calls(exprs, column).filter(|_| {
+            matches!(data_type, DataType::Timestamp(TimeUnit::Microsecond, _)) && max.abs_diff(min) < 1 << 51
+        });
         for unit in [1].into_iter().chain(TIME_UNITS.into_iter().filter(|_| calls.is_some())) {
             let first = min - min.rem_euclid(unit);
             let count = (max.abs_diff(first) / unit as u64).saturating_add(1);
@@ -127,19 +168,27 @@ impl Compiler<'_> {
             let values = steps_from(first, unit, count as usize, &data_type)?;
             if let Some(calls) = calls.as_ref().filter(|_| unit > 1) {
                 // Such a call is the same throughout a unit if it is the same at both its ends.
-                let (formulas, ends) = (Formulas::new(calls, &self.environment).ok()?, steps_from(first + unit - 1, unit, count as usize, &data_type)?);
-                if formulas.evaluate(vec![Arc::clone(&values)], values.len()).ok()? != formulas.evaluate(vec![ends], values.len()).ok()? {
+                let (formulas, ends) = (
+                    Formulas::new(calls, &self.environment).ok()?,
+                    steps_from(first + unit - 1, unit, count as usize, &data_type)?,
+                );
+                if formulas.evaluate(vec![Arc::clone(&values)], values.len()).ok()?
+                    != formulas.evaluate(vec![ends], values.len()).ok()?
+                {
                     continue;
                 }
             }
             let coder = Coder::Offset { value: Number::Column(own), min: first, unit, last: count as u32 };
-            return known(self, unit).or_else(|| Some(self.add_domain(coder, column, values, unit, self.has_nulls(own))));
+            return known(self, unit)
+                .or_else(|| Some(self.add_domain(coder, column, values, unit, self.has_nulls(own))));
         }
         None
     }
 
     fn joined_domain(&self, column: &Column) -> Option<usize> {
-        self.domains.iter().position(|domain| domain.unit.is_none() && domain.columns.iter().any(|(known, _)| known == column))
+        self.domains
+            .iter()
+            .position(|domain| domain.unit.is_none() && domain.columns.iter().any(|(known, _)| known == column))
     }
 
     /// The coder of a joined table's column, and the column's value for each code.
@@ -151,7 +200,8 @@ impl Compiler<'_> {
 
     /// What `exprs` depend on, if that is one joined table, or one column of this table.
     pub fn sole_source<'e>(&self, exprs: &'e [Expr]) -> Option<Result<usize, &'e Column>> {
-        let sources: BTreeSet<_> = exprs.iter().flat_map(Expr::column_refs).map(|column| self.joined_domain(column).ok_or(column)).collect();
+        let sources: BTreeSet<_> =
+            exprs.iter().flat_map(Expr::column_refs).map(|column| self.joined_domain(column).ok_or(column)).collect();
         sources.first().copied().filter(|_| sources.len() == 1)
     }
 
@@ -168,7 +218,9 @@ impl Compiler<'_> {
     pub fn on_domain(&mut self, exprs: &[Expr]) -> Option<(usize, Vec<ArrayRef>)> {
         let at = self.sole_source(exprs)?.map_or_else(|column| self.own_domain(column, exprs), Some)?;
         let (domain, formulas) = (&self.domains[at], Formulas::new(exprs, &self.environment).ok()?);
-        let arrays = formulas.columns.iter().map(|column| domain.columns.iter().find(|(known, _)| known == column).map(|(_, values)| Arc::clone(values)));
+        let arrays = formulas.columns.iter().map(|column| {
+            domain.columns.iter().find(|(known, _)| known == column).map(|(_, values)| Arc::clone(values))
+        });
         let values = formulas.evaluate(arrays.collect::<Option<_>>()?, domain.len).ok()?;
         self.is_kept[domain.coder] |= domain.unit.is_none();
         Some((domain.coder, values))

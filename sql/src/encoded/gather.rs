@@ -25,15 +25,31 @@ pub(super) struct Formulas {
 
 impl Formulas {
     pub fn new(exprs: &[Expr], environment: &Environment) -> Result<Self> {
-        let columns: Vec<Column> = exprs.iter().flat_map(Expr::column_refs).cloned().collect::<BTreeSet<_>>().into_iter().collect();
-        let fields = columns.iter().map(|column| environment.schema.qualified_field_from_column(column).map(|(table, field)| (table.cloned(), Arc::clone(field))));
+        let columns: Vec<Column> =
+            exprs.iter().flat_map(Expr::column_refs).cloned().collect::<BTreeSet<_>>().into_iter().collect();
+        let fields = columns.iter().map(|column| {
+            environment
+                .schema
+                .qualified_field_from_column(column)
+                .map(|(table, field)| (table.cloned(), Arc::clone(field)))
+        });
         let schema = DFSchema::new_with_metadata(fields.collect::<Result<_>>()?, Default::default())?;
-        let physical = |expr| create_physical_expr(expr, &schema, environment.setting.state.execution_props(), &Default::default());
-        Ok(Self { exprs: exprs.iter().map(physical).collect::<Result<_>>()?, schema: Arc::clone(schema.inner()), columns })
+        let physical = |expr| {
+            create_physical_expr(expr, &schema, environment.setting.state.execution_props(), &Default::default())
+        };
+        Ok(Self {
+            exprs: exprs.iter().map(physical).collect::<Result<_>>()?,
+            schema: Arc::clone(schema.inner()),
+            columns,
+        })
     }
 
     pub fn evaluate(&self, arrays: Vec<ArrayRef>, rows: usize) -> Result<Vec<ArrayRef>> {
-        let batch = RecordBatch::try_new_with_options(Arc::clone(&self.schema), arrays, &RecordBatchOptions::new().with_row_count(Some(rows)))?;
+        let batch = RecordBatch::try_new_with_options(
+            Arc::clone(&self.schema),
+            arrays,
+            &RecordBatchOptions::new().with_row_count(Some(rows)),
+        )?;
         self.exprs.iter().map(|expr| expr.evaluate(&batch)?.into_array(rows)).collect()
     }
 }
@@ -57,7 +73,9 @@ impl Compiler<'_> {
             inputs.push(match self.own_column(column) {
                 Some(own) => Input::Own(own),
                 None => {
-                    let (coder, values) = self.joined_column(column).ok_or_else(|| internal_datafusion_err!("{column} is not exported"))?;
+                    let (coder, values) = self
+                        .joined_column(column)
+                        .ok_or_else(|| internal_datafusion_err!("{column} is not exported"))?;
                     Input::Joined(crate::measures::position(&mut coders, coder), values)
                 }
             });

@@ -35,7 +35,10 @@ const HASHED_BYTES_PER_KEY: usize = 64;
 
 enum Index {
     /// Entry 1 is for the key `min`.
-    Dense { min: i64, table: Table },
+    Dense {
+        min: i64,
+        table: Table,
+    },
     Sparse(IntMap<u32>),
     Hashed(RowIdMap<u32>),
 }
@@ -78,7 +81,8 @@ impl SharedTable {
     }
 
     fn store(&self, entries: &[u32], codes: &[u32]) {
-        let pairs = entries.iter().zip(codes).map(|(entry, code)| (*entry as usize, *code)).filter(|(entry, _)| *entry > 0);
+        let pairs =
+            entries.iter().zip(codes).map(|(entry, code)| (*entry as usize, *code)).filter(|(entry, _)| *entry > 0);
         match self {
             Self::Bytes(table) => pairs.for_each(|(entry, code)| table[entry].store(code as u8, Relaxed)),
             Self::Shorts(table) => pairs.for_each(|(entry, code)| table[entry].store(code as u16, Relaxed)),
@@ -137,7 +141,11 @@ impl Builder {
         if let Some(gather) = &mut self.gather {
             let first_code = self.build.next_code.fetch_add(cursor.len as u32, Relaxed);
             codes.iter_mut().zip(first_code..).for_each(|(code, own)| *code = own);
-            self.runs.push(Run { first_code, batch: self.batches.len(), rows: gather.len()..gather.len() + cursor.len });
+            self.runs.push(Run {
+                first_code,
+                batch: self.batches.len(),
+                rows: gather.len()..gather.len() + cursor.len,
+            });
             gather.push(cursor)?;
         }
         Ok(())
@@ -157,21 +165,28 @@ impl Sink for Builder {
                 table.store(entries, codes);
                 let (least, greatest) = kernels::code_range(entries);
                 tally.has_null |= least == 0;
-                (tally.min, tally.max) = (tally.min.min(min + i64::from(least.saturating_sub(1))), tally.max.max(min + i64::from(greatest.saturating_sub(1))));
+                (tally.min, tally.max) = (
+                    tally.min.min(min + i64::from(least.saturating_sub(1))),
+                    tally.max.max(min + i64::from(greatest.saturating_sub(1))),
+                );
             }
             BuildKey::Sparse(key) => {
                 let (vector, before) = (key.evaluate(cursor)?, self.sparse.len());
                 let is_valid = |row: &usize| vector.valid.as_ref().is_none_or(|valid| valid[*row] != 0);
                 self.sparse.extend((0..codes.len()).filter(is_valid).map(|row| (vector.values[row], codes[row])));
                 tally.has_null |= self.sparse.len() - before < codes.len();
-                self.sparse[before..].iter().for_each(|(key, _)| (tally.min, tally.max) = (tally.min.min(*key), tally.max.max(*key)));
+                self.sparse[before..]
+                    .iter()
+                    .for_each(|(key, _)| (tally.min, tally.max) = (tally.min.min(*key), tally.max.max(*key)));
                 cursor.recycle_values(vector.values);
                 cursor.recycle_mask(vector.valid);
             }
             BuildKey::Hashed(key) => {
                 let (arrays, before) = (key.evaluate(cursor)?, self.hashed.len());
                 let pairs = row_ids(&arrays).map_err(external)?.into_iter().zip(codes.iter().copied()).enumerate();
-                self.hashed.extend(pairs.filter(|(row, _)| arrays.iter().all(|array| array.is_valid(*row))).map(|(_, pair)| pair));
+                self.hashed.extend(
+                    pairs.filter(|(row, _)| arrays.iter().all(|array| array.is_valid(*row))).map(|(_, pair)| pair),
+                );
                 tally.has_null |= self.hashed.len() - before < codes.len();
             }
         }
@@ -191,7 +206,11 @@ impl Sink for Builder {
 
 impl Compiler<'_> {
     fn build_key(&mut self, link: &Link, codes: u64) -> Result<BuildKey> {
-        let is_int = |key: &Expr| key.get_type(self.schema()).is_ok_and(|of| is_exact(&of) && !matches!(of, datafusion::arrow::datatypes::DataType::Decimal128(19.., _)));
+        let is_int = |key: &Expr| {
+            key.get_type(self.schema()).is_ok_and(|of| {
+                is_exact(&of) && !matches!(of, datafusion::arrow::datatypes::DataType::Decimal128(19.., _))
+            })
+        };
         let key = match &link.build[..] {
             [key] if is_int(key) => self.number(key)?,
             keys => return self.projection(keys).map(BuildKey::Hashed),
@@ -201,22 +220,29 @@ impl Compiler<'_> {
             return Ok(BuildKey::Sparse(key.number));
         }
         let coder = self.add_coder(Coder::Offset { value: key.number, min: key.min, unit: 1, last: entries as u32 });
-        Ok(BuildKey::Dense { coder, min: key.min, table: SharedTable::new(entries as usize + 1, codes, &self.environment)? })
+        Ok(BuildKey::Dense {
+            coder,
+            min: key.min,
+            table: SharedTable::new(entries as usize + 1, codes, &self.environment)?,
+        })
     }
 }
 
 impl Lookup {
     pub async fn build(link: &Link, environment: Arc<Environment>) -> Result<Self> {
         let mut compiler = Compiler::start(&link.tree, Arc::clone(&environment)).await?;
-        let (exports, table_rows) = (link.exports.iter().cloned().map(Expr::Column).collect::<Vec<_>>(), compiler.table_rows);
+        let (exports, table_rows) =
+            (link.exports.iter().cloned().map(Expr::Column).collect::<Vec<_>>(), compiler.table_rows);
         if table_rows >= u32::MAX as usize && !exports.is_empty() {
             return exec_err!("a joined table may have at most {} rows", u32::MAX);
         }
         // More combinations than rows would make a larger domain than the rows themselves.
-        let keys = Some(compiler.keys(&exports, COMBINATIONS_MAX.min(table_rows as u64 * 2 + 1))).filter(|keys| keys.uncoded.is_empty());
+        let keys = Some(compiler.keys(&exports, COMBINATIONS_MAX.min(table_rows as u64 * 2 + 1)))
+            .filter(|keys| keys.uncoded.is_empty());
         let projection = keys.is_none().then(|| compiler.projection(&exports).map(Arc::new)).transpose()?;
         let key = compiler.build_key(link, keys.as_ref().map_or(table_rows as u64, |keys| keys.combinations) + 1)?;
-        let (build, program) = (Arc::new(Build { key, keys, next_code: AtomicU32::new(1) }), Arc::new(compiler.finish()));
+        let (build, program) =
+            (Arc::new(Build { key, keys, next_code: AtomicU32::new(1) }), Arc::new(compiler.finish()));
         let mut tally = Tally { rows: 0, has_null: false, min: i64::MAX, max: i64::MIN };
         let builders = (0..program.threads()).map(|_| Builder {
             build: Arc::clone(&build),
@@ -230,22 +256,42 @@ impl Lookup {
         });
         let builders = program.run(builders.collect()).await?;
         for own in builders.iter().map(|builder| builder.tally) {
-            tally = Tally { rows: tally.rows + own.rows, has_null: tally.has_null || own.has_null, min: tally.min.min(own.min), max: tally.max.max(own.max) };
+            tally = Tally {
+                rows: tally.rows + own.rows,
+                has_null: tally.has_null || own.has_null,
+                min: tally.min.min(own.min),
+                max: tally.max.max(own.max),
+            };
         }
 
-        let mut parts = exports.iter().map(|column| Ok(vec![new_null_array(&column.get_type(&environment.schema)?, 1)])).collect::<Result<Vec<_>>>()?;
+        let mut parts = exports
+            .iter()
+            .map(|column| Ok(vec![new_null_array(&column.get_type(&environment.schema)?, 1)]))
+            .collect::<Result<Vec<_>>>()?;
         if let Some(keys) = &build.keys {
-            keys.decode(&(0..keys.combinations).collect::<Vec<_>>())?.into_iter().for_each(|(at, values)| parts[at].push(values));
+            keys.decode(&(0..keys.combinations).collect::<Vec<_>>())?
+                .into_iter()
+                .for_each(|(at, values)| parts[at].push(values));
         }
-        let mut runs: Vec<_> = builders.iter().flat_map(|builder| builder.runs.iter().map(|run| (run, &builder.batches[run.batch]))).collect();
+        let mut runs: Vec<_> = builders
+            .iter()
+            .flat_map(|builder| builder.runs.iter().map(|run| (run, &builder.batches[run.batch])))
+            .collect();
         runs.sort_unstable_by_key(|(run, _)| run.first_code);
         for (run, batch) in runs {
-            parts.iter_mut().zip(batch).for_each(|(parts, array)| parts.push(array.slice(run.rows.start, run.rows.len())));
+            parts
+                .iter_mut()
+                .zip(batch)
+                .for_each(|(parts, array)| parts.push(array.slice(run.rows.start, run.rows.len())));
         }
-        let values = parts.iter().map(|parts| concat(&parts.iter().map(AsRef::as_ref).collect::<Vec<_>>())).collect::<Result<Vec<_>, _>>()?;
+        let values = parts
+            .iter()
+            .map(|parts| concat(&parts.iter().map(AsRef::as_ref).collect::<Vec<_>>()))
+            .collect::<Result<Vec<_>, _>>()?;
         environment.memory.try_grow(values.iter().map(|array| array.len() * 32).sum())?;
 
-        let (sparse, hashed): (Vec<_>, Vec<_>) = builders.into_iter().map(|builder| (builder.sparse, builder.hashed)).unzip();
+        let (sparse, hashed): (Vec<_>, Vec<_>) =
+            builders.into_iter().map(|builder| (builder.sparse, builder.hashed)).unzip();
         let index = match Arc::into_inner(build).map(|build| build.key) {
             Some(BuildKey::Dense { min, table, .. }) => Index::Dense { min, table: table.finish() },
             Some(BuildKey::Sparse(_)) => Index::Sparse(sparse.concat().into_iter().collect()),
@@ -263,11 +309,15 @@ impl Lookup {
     fn codes_of(&self, keys: &[ArrayRef]) -> Result<Vec<u32>> {
         let ints = to_ints(&keys[0]).unwrap_or_default();
         let mut codes: Vec<u32> = match &self.index {
-            Index::Hashed(codes) => row_ids(keys).map_err(external)?.iter().map(|id| codes.get(id).copied().unwrap_or(0)).collect(),
+            Index::Hashed(codes) => {
+                row_ids(keys).map_err(external)?.iter().map(|id| codes.get(id).copied().unwrap_or(0)).collect()
+            }
             Index::Sparse(codes) => ints.iter().map(|key| codes.get(key).copied().unwrap_or(0)).collect(),
             Index::Dense { min, table } => {
                 let entry = |key: &i64| u32::try_from(key.checked_sub(*min)?).ok()?.checked_add(1);
-                ints.iter().map(|key| entry(key).and_then(|entry| table.shared_entry(entry, entry)).unwrap_or(0)).collect()
+                ints.iter()
+                    .map(|key| entry(key).and_then(|entry| table.shared_entry(entry, entry)).unwrap_or(0))
+                    .collect()
             }
         };
         codes.iter_mut().enumerate().filter(|(row, _)| keys[0].is_null(*row)).for_each(|(_, code)| *code = 0);
@@ -289,8 +339,13 @@ impl Compiler<'_> {
             Index::Sparse(codes) => (Coder::Sparse { key: self.number(&probe[0])?.number, codes }, false),
             Index::Dense { min, table } => {
                 let (key, last) = (self.number(&probe[0])?, with_entries!(&table, |entries| entries.len() - 1));
-                let reached = Some(key.min.abs_diff(min) as usize..=key.max.abs_diff(min) as usize).filter(|_| min <= key.min && !key.is_nullable);
-                let always_matches = reached.is_some_and(|reached| with_entries!(&table, |entries| entries[1..].get(reached).is_some_and(|entries| !entries.contains(&0))));
+                let reached = Some(key.min.abs_diff(min) as usize..=key.max.abs_diff(min) as usize)
+                    .filter(|_| min <= key.min && !key.is_nullable);
+                let always_matches = reached.is_some_and(|reached| {
+                    with_entries!(&table, |entries| entries[1..]
+                        .get(reached)
+                        .is_some_and(|entries| !entries.contains(&0)))
+                });
                 let from = self.add_coder(Coder::Offset { value: key.number, min, unit: 1, last: last as u32 });
                 (Coder::Map { from, table }, always_matches)
             }
@@ -303,10 +358,18 @@ impl Compiler<'_> {
         let (coder, always_matches) = self.probe(&link.probe, lookup, len)?;
         let coder = self.add_coder(coder);
         let columns = link.exports.iter().cloned().zip(values).collect();
-        self.domains.push(Domain { coder, columns, len, lacks_zero: link.kind == LinkKind::Inner || always_matches, unit: None });
+        self.domains.push(Domain {
+            coder,
+            columns,
+            len,
+            lacks_zero: link.kind == LinkKind::Inner || always_matches,
+            unit: None,
+        });
         match link.kind {
             LinkKind::Left => self.decodes = false,
-            LinkKind::Inner | LinkKind::Semi if always_matches || tally.rows == 0 => self.add_step(Test::Constant(always_matches), 1.0),
+            LinkKind::Inner | LinkKind::Semi if always_matches || tally.rows == 0 => {
+                self.add_step(Test::Constant(always_matches), 1.0)
+            }
             LinkKind::Inner | LinkKind::Semi => self.add_step(Test::Coded { coder, wanted: true }, share),
             LinkKind::Anti | LinkKind::NotIn => self.add_step(Test::Coded { coder, wanted: false }, 1.0 - share / 2.0),
         }

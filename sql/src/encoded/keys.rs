@@ -23,7 +23,10 @@ const OFFSETS_MAX: u64 = 1 << 30;
 
 enum KeyValues {
     /// Code 1 is `min`.
-    Offsets { min: i64, data_type: DataType },
+    Offsets {
+        min: i64,
+        data_type: DataType,
+    },
     ByCode(ArrayRef),
 }
 
@@ -39,7 +42,9 @@ impl Key {
     /// For a key of one expression, the codes that stand for NULL.
     pub fn null_codes(&self) -> Vec<u32> {
         match self.outputs.first() {
-            Some((_, KeyValues::ByCode(values))) => values.logical_nulls().map_or(Vec::new(), |nulls| (!nulls.inner()).set_indices_u32().collect()),
+            Some((_, KeyValues::ByCode(values))) => {
+                values.logical_nulls().map_or(Vec::new(), |nulls| (!nulls.inner()).set_indices_u32().collect())
+            }
             _ => vec![0],
         }
     }
@@ -47,7 +52,8 @@ impl Key {
 
 /// Numbers distinct rows as DataFusion's own aggregate does.
 pub(super) fn interner(types: impl IntoIterator<Item = DataType>) -> Result<Box<dyn GroupValues>> {
-    let fields: Vec<Field> = types.into_iter().enumerate().map(|(at, data_type)| Field::new(at.to_string(), data_type, true)).collect();
+    let fields: Vec<Field> =
+        types.into_iter().enumerate().map(|(at, data_type)| Field::new(at.to_string(), data_type, true)).collect();
     new_group_values(Arc::new(Schema::new(fields)), &GroupOrdering::None)
 }
 
@@ -66,26 +72,42 @@ impl Compiler<'_> {
         let number = self.encoded_number(expr).filter(|number| number.max.abs_diff(number.min) < OFFSETS_MAX)?;
         let (min, last) = (number.min, number.max.abs_diff(number.min) as u32 + 1);
         let coder = self.add_coder(Coder::Offset { value: number.number, min, unit: 1, last });
-        Some(Key { coder, codes: u64::from(last) + 1, outputs: vec![(position, KeyValues::Offsets { min, data_type })] })
+        Some(Key {
+            coder,
+            codes: u64::from(last) + 1,
+            outputs: vec![(position, KeyValues::Offsets { min, data_type })],
+        })
     }
 
     fn domain_key(&mut self, positions: &[usize], exprs: &[Expr]) -> Option<Key> {
         let (mut coder, mut values) = self.on_domain(exprs)?;
         let (skipped, len) = (usize::from(self.lacks_zero(coder)), values[0].len());
-        let (mut distinct, mut codes) = (interner(values.iter().map(|array| array.data_type().clone())).ok()?, Vec::new());
-        distinct.intern(&values.iter().map(|array| array.slice(skipped, len - skipped)).collect::<Vec<_>>(), &mut codes).ok()?;
+        let (mut distinct, mut codes) =
+            (interner(values.iter().map(|array| array.data_type().clone())).ok()?, Vec::new());
+        distinct
+            .intern(&values.iter().map(|array| array.slice(skipped, len - skipped)).collect::<Vec<_>>(), &mut codes)
+            .ok()?;
         if distinct.len() < len - skipped {
-            let table = Table::new(std::iter::repeat_n(0, skipped).chain(codes.into_iter().map(|code| code as u32)), distinct.len());
+            let table = Table::new(
+                std::iter::repeat_n(0, skipped).chain(codes.into_iter().map(|code| code as u32)),
+                distinct.len(),
+            );
             coder = self.add_coder(Coder::Map { from: coder, table });
             values = distinct.emit(EmitTo::All).ok()?;
         }
-        Some(Key { coder, codes: values[0].len() as u64, outputs: positions.iter().copied().zip(values.into_iter().map(KeyValues::ByCode)).collect() })
+        Some(Key {
+            coder,
+            codes: values[0].len() as u64,
+            outputs: positions.iter().copied().zip(values.into_iter().map(KeyValues::ByCode)).collect(),
+        })
     }
 
     /// The key for `exprs`, which have one source, or are one expression.
     pub fn key(&mut self, positions: &[usize], exprs: &[Expr]) -> Option<Key> {
         match exprs {
-            [only @ Expr::Column(_)] if !self.is_joined(only) => self.offset_key(positions[0], only).or_else(|| self.domain_key(positions, exprs)),
+            [only @ Expr::Column(_)] if !self.is_joined(only) => {
+                self.offset_key(positions[0], only).or_else(|| self.domain_key(positions, exprs))
+            }
             [only] => self.domain_key(positions, exprs).or_else(|| self.offset_key(positions[0], only)),
             _ => self.domain_key(positions, exprs),
         }
@@ -120,7 +142,9 @@ impl Compiler<'_> {
 
 impl Keys {
     fn weighted(&self) -> impl Iterator<Item = (&Key, u64)> {
-        self.keys.iter().scan(1_u64, |weight, key| Some((key, std::mem::replace(weight, weight.wrapping_mul(key.codes)))))
+        self.keys
+            .iter()
+            .scan(1_u64, |weight, key| Some((key, std::mem::replace(weight, weight.wrapping_mul(key.codes)))))
     }
 
     /// The part of the combined code that all chosen rows share, and whether that is all of it.
@@ -132,7 +156,9 @@ impl Keys {
 
     /// Whether the block's headers show that all its rows have one combined code.
     pub fn are_same_by_bounds(&self, cursor: &Cursor<'_>) -> Result<bool> {
-        self.keys.iter().try_fold(true, |so_far, key| Ok(so_far && cursor.code_bounds(key.coder)?.is_some_and(|(first, last)| first == last)))
+        self.keys.iter().try_fold(true, |so_far, key| {
+            Ok(so_far && cursor.code_bounds(key.coder)?.is_some_and(|(first, last)| first == last))
+        })
     }
 
     /// Adds `factor` times the part that [`Self::shared_code`] leaves out.
@@ -163,14 +189,21 @@ impl Keys {
             let own = |code: &u64| if *code < key.codes && weight == 1 { *code } else { code / weight % key.codes };
             let codes = UInt32Array::from_iter_values(combined.iter().map(|code| own(code) as u32));
             for (position, values) in &key.outputs {
-                arrays.push((*position, match values {
-                    KeyValues::ByCode(values) => take(values, &codes, None)?,
-                    KeyValues::Offsets { min, data_type } => {
-                        let nulls = codes.values().contains(&0).then(|| NullBuffer::from_iter(codes.values().iter().map(|code| *code > 0)));
-                        let ints = codes.values().iter().map(|code| min + i64::from(code.saturating_sub(1))).collect();
-                        from_ints(ints, nulls, data_type).map_err(external)?
-                    }
-                }));
+                arrays.push((
+                    *position,
+                    match values {
+                        KeyValues::ByCode(values) => take(values, &codes, None)?,
+                        KeyValues::Offsets { min, data_type } => {
+                            let nulls = codes
+                                .values()
+                                .contains(&0)
+                                .then(|| NullBuffer::from_iter(codes.values().iter().map(|code| *code > 0)));
+                            let ints =
+                                codes.values().iter().map(|code| min + i64::from(code.saturating_sub(1))).collect();
+                            from_ints(ints, nulls, data_type).map_err(external)?
+                        }
+                    },
+                ));
             }
         }
         Ok(arrays)

@@ -55,14 +55,19 @@ const BATCH_ROWS: usize = 8192;
 pub(crate) enum Output {
     Rows(Vec<Expr>),
     /// `fallback` gives the same groups, for when they outgrow memory or a number outgrows 64 bits.
-    Groups { partial: Partial, fallback: Box<LogicalPlan> },
+    Groups {
+        partial: Partial,
+        fallback: Box<LogicalPlan>,
+    },
 }
 
 impl Output {
     pub fn exprs(&self) -> Vec<&Expr> {
         match self {
             Self::Rows(exprs) => exprs.iter().collect(),
-            Self::Groups { partial, .. } => partial.groups.iter().chain(partial.measures.iter().map(|measure| &measure.argument)).collect(),
+            Self::Groups { partial, .. } => {
+                partial.groups.iter().chain(partial.measures.iter().map(|measure| &measure.argument)).collect()
+            }
         }
     }
 }
@@ -104,7 +109,8 @@ impl Scan {
         // Unfiltered parts are kept small, so that a LIMIT decodes little more than it needs.
         let blocks = if self.program.steps.is_empty() { 8 } else { program::MORSEL_BLOCKS };
         let Some((segment, blocks)) = self.program.morsel(&self.next, blocks) else { return Ok(None) };
-        let (mut cursor, mut gather, mut batches) = (Cursor::new(&self.program), Gather::new(&self.columns), Vec::new());
+        let (mut cursor, mut gather, mut batches) =
+            (Cursor::new(&self.program), Gather::new(&self.columns), Vec::new());
         for block in blocks.clone() {
             if cursor.enter(segment, block)? {
                 gather.push(&mut cursor)?;
@@ -112,7 +118,10 @@ impl Scan {
             if gather.len() >= BATCH_ROWS || (block + 1 == blocks.end && gather.len() > 0) {
                 let options = RecordBatchOptions::new().with_row_count(Some(gather.len()));
                 let arrays = gather.finish(&self.program.segments[segment])?;
-                batches.push(RecordBatch::try_new_with_options(Arc::clone(&setting.schema), arrays, &options).map_err(Into::into));
+                batches.push(
+                    RecordBatch::try_new_with_options(Arc::clone(&setting.schema), arrays, &options)
+                        .map_err(Into::into),
+                );
             }
         }
         Ok(Some(batches))
@@ -126,7 +135,12 @@ impl Encoded {
 
     fn environment(&self, setting: &Setting, context: &Arc<TaskContext>) -> Arc<Environment> {
         let memory = MemoryConsumer::new(self.name()).register(context.memory_pool());
-        Arc::new(Environment { schema: Arc::clone(&self.schema), setting: setting.clone(), context: Arc::clone(context), memory })
+        Arc::new(Environment {
+            schema: Arc::clone(&self.schema),
+            setting: setting.clone(),
+            context: Arc::clone(context),
+            memory,
+        })
     }
 
     async fn prepare_scan(&self, exprs: &[Expr], setting: &Setting, context: &Arc<TaskContext>) -> Result<Scan> {
@@ -135,7 +149,13 @@ impl Encoded {
         Ok(Scan { program: compiler.finish(), columns, next: AtomicUsize::new(0) })
     }
 
-    async fn groups(&self, partial: &Partial, fallback: &LogicalPlan, setting: &Setting, context: Arc<TaskContext>) -> Result<BatchStream> {
+    async fn groups(
+        &self,
+        partial: &Partial,
+        fallback: &LogicalPlan,
+        setting: &Setting,
+        context: Arc<TaskContext>,
+    ) -> Result<BatchStream> {
         let attempt = async {
             let compiler = Compiler::start(&self.tree, self.environment(setting, &context)).await?;
             aggregate::run(compiler, partial, Arc::clone(&setting.schema)).await
@@ -167,7 +187,11 @@ impl Operator for Encoded {
     }
 
     fn partitions(&self, threads: usize) -> usize {
-        if matches!(self.output, Output::Rows(_)) { (self.tree.table_rows() / ROWS_PER_THREAD_MIN).clamp(1, threads) } else { 1 }
+        if matches!(self.output, Output::Rows(_)) {
+            (self.tree.table_rows() / ROWS_PER_THREAD_MIN).clamp(1, threads)
+        } else {
+            1
+        }
     }
 
     fn start(self: Arc<Self>, setting: Setting) -> Run {
@@ -176,14 +200,19 @@ impl Operator for Encoded {
             let (this, setting, shared) = (Arc::clone(&self), setting.clone(), Arc::clone(&shared));
             let opened = async move {
                 let exprs = match &this.output {
-                    Output::Groups { partial, fallback } => return this.groups(partial, fallback, &setting, context).await,
+                    Output::Groups { partial, fallback } => {
+                        return this.groups(partial, fallback, &setting, context).await;
+                    }
                     Output::Rows(exprs) => exprs,
                 };
-                let prepare = || async { this.prepare_scan(exprs, &setting, &context).await.map(Arc::new).map_err(Arc::new) };
+                let prepare =
+                    || async { this.prepare_scan(exprs, &setting, &context).await.map(Arc::new).map_err(Arc::new) };
                 let scan = shared.get_or_init(prepare).await.clone().map_err(DataFusionError::Shared)?;
                 let parts = stream::try_unfold((scan, setting), |(scan, setting)| async move {
                     tokio::task::coop::consume_budget().await;
-                    Ok::<_, DataFusionError>(scan.next_batches(&setting)?.map(|batches| (stream::iter(batches), (scan, setting))))
+                    Ok::<_, DataFusionError>(
+                        scan.next_batches(&setting)?.map(|batches| (stream::iter(batches), (scan, setting))),
+                    )
                 });
                 Ok(parts.try_flatten().boxed())
             };

@@ -19,11 +19,23 @@ pub(super) enum Number {
     Constant(Option<i64>),
     Column(usize),
     /// A value for each code of a domain.
-    Lookup { coder: usize, values: ScalarBuffer<i64>, valid: Option<Vec<u8>> },
+    Lookup {
+        coder: usize,
+        values: ScalarBuffer<i64>,
+        valid: Option<Vec<u8>>,
+    },
     /// `value * factor + addend`.
-    Scaled { value: Box<Number>, factor: i64, addend: i64 },
+    Scaled {
+        value: Box<Number>,
+        factor: i64,
+        addend: i64,
+    },
     Arithmetic(Box<Number>, Operator, Box<Number>),
-    Case { test: Box<Test>, then: Box<Number>, otherwise: Box<Number> },
+    Case {
+        test: Box<Test>,
+        then: Box<Number>,
+        otherwise: Box<Number>,
+    },
     /// Left to DataFusion, on decoded rows.
     Decoded(Projection),
 }
@@ -69,7 +81,9 @@ impl Number {
                 None => {
                     let (mut values, mut valid) = (cursor.new_values(), validity.as_ref().map(|_| cursor.new_mask()));
                     kernels::look_up(table, cursor.codes(*coder), &mut values[..], |value| value);
-                    valid.iter_mut().zip(validity).for_each(|(valid, table)| kernels::look_up(table, cursor.codes(*coder), &mut valid[..], |value| value));
+                    valid.iter_mut().zip(validity).for_each(|(valid, table)| {
+                        kernels::look_up(table, cursor.codes(*coder), &mut valid[..], |value| value)
+                    });
                     Vector { values, valid }
                 }
             },
@@ -98,7 +112,9 @@ impl Number {
             },
             Self::Decoded(expr) => {
                 let (array, mut values) = (expr.evaluate(cursor)?.swap_remove(0), cursor.new_values());
-                values[..len].copy_from_slice(&to_ints(&array).ok_or_else(|| exec_datafusion_err!("a value needs more than 64 bits"))?);
+                values[..len].copy_from_slice(
+                    &to_ints(&array).ok_or_else(|| exec_datafusion_err!("a value needs more than 64 bits"))?,
+                );
                 let mut valid = array.nulls().map(|_| cursor.new_mask());
                 for (valid, nulls) in valid.iter_mut().zip(array.nulls()) {
                     valid.iter_mut().zip(nulls).for_each(|(out, is_valid)| *out = is_valid.into());
@@ -130,13 +146,19 @@ impl Number {
 }
 
 fn scale_of(data_type: &DataType) -> Option<i8> {
-    if let DataType::Decimal128(_, scale) = data_type { Some(*scale) } else { data_type.is_signed_integer().then_some(0) }
+    if let DataType::Decimal128(_, scale) = data_type {
+        Some(*scale)
+    } else {
+        data_type.is_signed_integer().then_some(0)
+    }
 }
 
 /// The values that a type holds, as far as 64 bits reach.
 fn limits(data_type: &DataType) -> (i64, i64) {
     let most = match data_type {
-        DataType::Decimal128(precision @ ..=18, _) => return (1 - 10_i64.pow((*precision).into()), 10_i64.pow((*precision).into()) - 1),
+        DataType::Decimal128(precision @ ..=18, _) => {
+            return (1 - 10_i64.pow((*precision).into()), 10_i64.pow((*precision).into()) - 1);
+        }
         DataType::Int8 => i8::MAX.into(),
         DataType::Int16 => i16::MAX.into(),
         DataType::Int32 | DataType::Date32 => i32::MAX.into(),
@@ -147,7 +169,12 @@ fn limits(data_type: &DataType) -> (i64, i64) {
 
 impl Bounded {
     fn constant(value: Option<i64>) -> Self {
-        Self { number: Number::Constant(value), min: value.unwrap_or(0), max: value.unwrap_or(0), is_nullable: value.is_none() }
+        Self {
+            number: Number::Constant(value),
+            min: value.unwrap_or(0),
+            max: value.unwrap_or(0),
+            is_nullable: value.is_none(),
+        }
     }
 
     fn combine(self, operator: Operator, other: Self) -> Option<Self> {
@@ -156,23 +183,37 @@ impl Bounded {
             Operator::Minus => i64::checked_sub,
             _ => i64::checked_mul,
         };
-        let corners = [apply(self.min, other.min)?, apply(self.min, other.max)?, apply(self.max, other.min)?, apply(self.max, other.max)?];
+        let corners = [
+            apply(self.min, other.min)?,
+            apply(self.min, other.max)?,
+            apply(self.max, other.min)?,
+            apply(self.max, other.max)?,
+        ];
         let scaled = |value: Number, factor: i64, addend: i64| match value {
             _ if (factor, addend) == (1, 0) => value,
-            Number::Scaled { value, factor: inner, addend: added } => {
-                Number::Scaled { value, factor: inner.wrapping_mul(factor), addend: added.wrapping_mul(factor).wrapping_add(addend) }
-            }
+            Number::Scaled { value, factor: inner, addend: added } => Number::Scaled {
+                value,
+                factor: inner.wrapping_mul(factor),
+                addend: added.wrapping_mul(factor).wrapping_add(addend),
+            },
             _ => Number::Scaled { value: value.into(), factor, addend },
         };
         let number = match (self.number, operator, other.number) {
             (Number::Constant(Some(_)), _, Number::Constant(Some(_))) => Number::Constant(Some(corners[0])),
-            (value, Operator::Plus, Number::Constant(Some(by))) | (Number::Constant(Some(by)), Operator::Plus, value) => scaled(value, 1, by),
-            (value, Operator::Multiply, Number::Constant(Some(by))) | (Number::Constant(Some(by)), Operator::Multiply, value) => scaled(value, by, 0),
+            (value, Operator::Plus, Number::Constant(Some(by)))
+            | (Number::Constant(Some(by)), Operator::Plus, value) => scaled(value, 1, by),
+            (value, Operator::Multiply, Number::Constant(Some(by)))
+            | (Number::Constant(Some(by)), Operator::Multiply, value) => scaled(value, by, 0),
             (value, _, Number::Constant(Some(by))) => scaled(value, 1, by.wrapping_neg()),
             (Number::Constant(Some(from)), _, value) => scaled(value, -1, from),
             (left, _, right) => Number::Arithmetic(left.into(), operator, right.into()),
         };
-        Some(Self { number, min: corners.into_iter().min()?, max: corners.into_iter().max()?, is_nullable: self.is_nullable || other.is_nullable })
+        Some(Self {
+            number,
+            min: corners.into_iter().min()?,
+            max: corners.into_iter().max()?,
+            is_nullable: self.is_nullable || other.is_nullable,
+        })
     }
 }
 
@@ -184,35 +225,54 @@ impl Compiler<'_> {
     }
 
     fn case(&mut self, case: &Case) -> Option<Bounded> {
-        let last = case.else_expr.as_ref().map_or(Some(Bounded::constant(None)), |otherwise| self.encoded_number(otherwise))?;
+        let last = case
+            .else_expr
+            .as_ref()
+            .map_or(Some(Bounded::constant(None)), |otherwise| self.encoded_number(otherwise))?;
         case.when_then_expr.iter().rev().try_fold(last, |otherwise, (when, then)| {
-            let condition = case.expr.as_ref().map_or_else(|| when.as_ref().clone(), |value| value.as_ref().clone().eq(when.as_ref().clone()));
+            let condition = case
+                .expr
+                .as_ref()
+                .map_or_else(|| when.as_ref().clone(), |value| value.as_ref().clone().eq(when.as_ref().clone()));
             let (test, then) = (self.encoded_test(&condition)?.0, self.encoded_number(then)?);
             Some(Bounded {
                 min: then.min.min(otherwise.min),
                 max: then.max.max(otherwise.max),
                 is_nullable: then.is_nullable || otherwise.is_nullable,
-                number: Number::Case { test: test.into(), then: then.number.into(), otherwise: otherwise.number.into() },
+                number: Number::Case {
+                    test: test.into(),
+                    then: then.number.into(),
+                    otherwise: otherwise.number.into(),
+                },
             })
         })
     }
 
     fn computed(&mut self, expr: &Expr, data_type: &DataType) -> Option<Bounded> {
         let computed = match (expr, arithmetic(expr)) {
-            (Expr::Literal(value, _), _) => Bounded::constant(Some(to_ints(&value.to_array().ok()?)?[0]).filter(|_| !value.is_null())),
+            (Expr::Literal(value, _), _) => {
+                Bounded::constant(Some(to_ints(&value.to_array().ok()?)?[0]).filter(|_| !value.is_null()))
+            }
             (Expr::Column(column), _) => {
                 let column = self.own_column(column)?;
                 let (min, max) = Some(self.bounds(column)?).filter(|(min, max)| min <= max).unwrap_or((0, 0));
                 return Some(Bounded { number: Number::Column(column), min, max, is_nullable: self.has_nulls(column) });
             }
             (Expr::Cast(cast), _) => self.rescaled(&cast.expr, scale_of(data_type)?)?,
-            (Expr::Negative(value), _) => Bounded::constant(Some(0)).combine(Operator::Minus, self.rescaled(value, scale_of(data_type)?)?)?,
+            (Expr::Negative(value), _) => {
+                Bounded::constant(Some(0)).combine(Operator::Minus, self.rescaled(value, scale_of(data_type)?)?)?
+            }
             (Expr::Case(case), _) => self.case(case)?,
             (_, Some((left, Operator::Multiply, right))) => {
-                let scales = scale_of(&left.get_type(self.schema()).ok()?)? + scale_of(&right.get_type(self.schema()).ok()?)?;
-                self.encoded_number(left)?.combine(Operator::Multiply, self.encoded_number(right)?).filter(|_| scale_of(data_type) == Some(scales))?
+                let scales =
+                    scale_of(&left.get_type(self.schema()).ok()?)? + scale_of(&right.get_type(self.schema()).ok()?)?;
+                self.encoded_number(left)?
+                    .combine(Operator::Multiply, self.encoded_number(right)?)
+                    .filter(|_| scale_of(data_type) == Some(scales))?
             }
-            (_, Some((left, operator, right))) => self.rescaled(left, scale_of(data_type)?)?.combine(operator, self.rescaled(right, scale_of(data_type)?)?)?,
+            (_, Some((left, operator, right))) => self
+                .rescaled(left, scale_of(data_type)?)?
+                .combine(operator, self.rescaled(right, scale_of(data_type)?)?)?,
             _ => return None,
         };
         let (least, most) = limits(data_type);
@@ -224,7 +284,8 @@ impl Compiler<'_> {
         let (array, values) = (&arrays[0], to_ints(&arrays[0])?);
         let occurring = || usize::from(self.lacks_zero(coder))..values.len();
         let known = || occurring().filter(|code| array.is_valid(*code)).map(|code| values[code]);
-        let (min, max, is_nullable) = (known().min().unwrap_or(0), known().max().unwrap_or(0), occurring().any(|code| array.is_null(code)));
+        let (min, max, is_nullable) =
+            (known().min().unwrap_or(0), known().max().unwrap_or(0), occurring().any(|code| array.is_null(code)));
         let valid = is_nullable.then(|| (0..array.len()).map(|code| array.is_valid(code).into()).collect());
         Some(Bounded { number: Number::Lookup { coder, values, valid }, min, max, is_nullable })
     }
@@ -234,7 +295,11 @@ impl Compiler<'_> {
         let data_type = expr.get_type(self.schema()).ok().filter(|of| is_exact(of) || of.is_floating())?;
         let own = |this: &mut Self| this.computed(expr, &data_type);
         // What uses a joined table alone is one lookup, however much arithmetic it has.
-        if self.is_joined(expr) { self.looked_up_number(expr).or_else(|| own(self)) } else { own(self).or_else(|| self.looked_up_number(expr)) }
+        if self.is_joined(expr) {
+            self.looked_up_number(expr).or_else(|| own(self))
+        } else {
+            own(self).or_else(|| self.looked_up_number(expr))
+        }
     }
 
     pub fn number(&mut self, expr: &Expr) -> Result<Bounded> {
@@ -242,6 +307,11 @@ impl Compiler<'_> {
             return Ok(found);
         }
         let (min, max) = limits(&expr.get_type(self.schema())?);
-        Ok(Bounded { number: Number::Decoded(self.projection(std::slice::from_ref(expr))?), min, max, is_nullable: true })
+        Ok(Bounded {
+            number: Number::Decoded(self.projection(std::slice::from_ref(expr))?),
+            min,
+            max,
+            is_nullable: true,
+        })
     }
 }

@@ -64,13 +64,30 @@ impl Table {
 /// Gives each row a code. Code 0 stands for NULL, or for no match.
 pub(super) enum Coder {
     /// `(value - min) / unit + 1`, up to `last`.
-    Offset { value: Number, min: i64, unit: i64, last: u32 },
+    Offset {
+        value: Number,
+        min: i64,
+        unit: i64,
+        last: u32,
+    },
     /// A dictionary's code, plus the start of its segment's entries.
-    Dictionary { column: usize, starts: Vec<u32> },
+    Dictionary {
+        column: usize,
+        starts: Vec<u32>,
+    },
     /// An earlier coder's code, looked up.
-    Map { from: usize, table: Table },
-    Sparse { key: Number, codes: IntMap<u32> },
-    Hashed { key: Projection, codes: RowIdMap<u32> },
+    Map {
+        from: usize,
+        table: Table,
+    },
+    Sparse {
+        key: Number,
+        codes: IntMap<u32>,
+    },
+    Hashed {
+        key: Projection,
+        codes: RowIdMap<u32>,
+    },
 }
 
 pub(super) struct Step {
@@ -103,14 +120,16 @@ pub(super) trait Sink: Send + 'static {
 impl Program {
     /// The next segment and blocks that no thread has taken. `blocks` is 8 or [`MORSEL_BLOCKS`].
     pub fn morsel(&self, next: &AtomicUsize, blocks: usize) -> Option<(usize, Range<usize>)> {
-        let (number, ends) = (next.fetch_add(1, Ordering::Relaxed), &self.morsel_ends[usize::from(blocks == MORSEL_BLOCKS)]);
+        let (number, ends) =
+            (next.fetch_add(1, Ordering::Relaxed), &self.morsel_ends[usize::from(blocks == MORSEL_BLOCKS)]);
         let segment = ends.partition_point(|end| *end <= number);
         let first = (number - segment.checked_sub(1).map_or(0, |before| ends[before])) * blocks;
         Some((segment, first..self.segments.get(segment)?.blocks().min(first + blocks)))
     }
 
     pub fn threads(&self) -> usize {
-        (crate::table::row_count(&self.segments) / ROWS_PER_THREAD_MIN).clamp(1, self.environment.context.session_config().target_partitions())
+        (crate::table::row_count(&self.segments) / ROWS_PER_THREAD_MIN)
+            .clamp(1, self.environment.context.session_config().target_partitions())
     }
 
     async fn feed<S: Sink>(self: Arc<Self>, next: Arc<AtomicUsize>, mut sink: S) -> Result<S> {
@@ -134,7 +153,17 @@ impl Program {
         let is_alone = sinks.len() == 1;
         let feeds = sinks.into_iter().map(|sink| {
             let feed = Arc::clone(self).feed(Arc::clone(&next), sink);
-            async move { if is_alone { feed.await } else { SpawnedTask::spawn(feed).join_unwind().await.map_err(Box::new).map_err(datafusion::error::DataFusionError::ExecutionJoin)? } }
+            async move {
+                if is_alone {
+                    feed.await
+                } else {
+                    SpawnedTask::spawn(feed)
+                        .join_unwind()
+                        .await
+                        .map_err(Box::new)
+                        .map_err(datafusion::error::DataFusionError::ExecutionJoin)?
+                }
+            }
         });
         futures::future::try_join_all(feeds).await
     }

@@ -20,11 +20,21 @@ const GUESSED_SHARE: f64 = 0.5;
 pub(super) enum Test {
     Constant(bool),
     /// Both bounds included.
-    Range { column: usize, min: i64, max: i64 },
+    Range {
+        column: usize,
+        min: i64,
+        max: i64,
+    },
     /// Whether the coder's code is other than 0 is as `wanted`.
-    Coded { coder: usize, wanted: bool },
+    Coded {
+        coder: usize,
+        wanted: bool,
+    },
     Compare(Box<Number>, Operator, Box<Number>),
-    IsNull { value: Box<Number>, wanted: bool },
+    IsNull {
+        value: Box<Number>,
+        wanted: bool,
+    },
     And(Vec<Test>),
     Or(Vec<Test>),
     /// Left to DataFusion, on decoded rows.
@@ -63,7 +73,10 @@ impl Test {
                 let is_inside = *min <= least && greatest <= *max && chunk.nulls.is_none();
                 (greatest < *min || *max < least || is_inside).then_some(is_inside)
             }
-            Self::Coded { coder, wanted } => cursor.code_bounds(*coder)?.filter(|(first, last)| *first > 0 || *last == 0).map(|(first, _)| (first > 0) == *wanted),
+            Self::Coded { coder, wanted } => cursor
+                .code_bounds(*coder)?
+                .filter(|(first, last)| *first > 0 || *last == 0)
+                .map(|(first, _)| (first > 0) == *wanted),
             _ => None,
         })
     }
@@ -79,7 +92,8 @@ impl Test {
                 let ((chunk, ints), mut mask) = (cursor.chunk(*column)?, cursor.new_mask());
                 let block = ints.block(cursor.block);
                 if block.is_narrow() {
-                    let ((min, max), (rows, [offsets, _])) = ((block.min.max(*min), block.max.min(*max)), cursor.rows_and_scratch());
+                    let ((min, max), (rows, [offsets, _])) =
+                        ((block.min.max(*min), block.max.min(*max)), cursor.rows_and_scratch());
                     block.offsets(rows, block.min.wrapping_sub(min) as u32, offsets);
                     kernels::at_most(&offsets[..len], (max - min) as u32, &mut mask[..]);
                 } else {
@@ -117,7 +131,9 @@ impl Test {
             Self::And(parts) | Self::Or(parts) => Self::combine(parts, matches!(self, Self::And(_)), cursor)?,
             Self::Decoded(condition) => {
                 let (arrays, mut mask) = (condition.evaluate(cursor)?, cursor.new_mask());
-                mask.iter_mut().zip(arrays[0].as_boolean()).for_each(|(passes, holds)| *passes = u8::from(holds == Some(true)));
+                mask.iter_mut()
+                    .zip(arrays[0].as_boolean())
+                    .for_each(|(passes, holds)| *passes = u8::from(holds == Some(true)));
                 Truth::Some(mask)
             }
         })
@@ -152,9 +168,11 @@ impl Compiler<'_> {
             (Expr::Literal(limit, _), value) => (value, op.swap()?, limit),
             _ => return None,
         };
-        let column = self.own_column(underlying(value, self.schema())?).filter(|column| self.bounds(*column).is_some())?;
+        let column =
+            self.own_column(underlying(value, self.schema())?).filter(|column| self.bounds(*column).is_some())?;
         // Zero has two sets of bits, and NaN many.
-        let is_plain = is_exact(&limit.data_type()) || matches!(limit, ScalarValue::Float64(Some(limit)) if limit.is_normal());
+        let is_plain =
+            is_exact(&limit.data_type()) || matches!(limit, ScalarValue::Float64(Some(limit)) if limit.is_normal());
         let limit = to_ints(&limit.to_array().ok()?).filter(|_| is_plain && !limit.is_null())?[0];
         let (min, max) = match operator {
             Operator::Eq => (limit, limit),

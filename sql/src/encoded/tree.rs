@@ -58,13 +58,18 @@ struct Edge {
 fn has_unique(plan: &LogicalPlan, columns: &[usize]) -> bool {
     match plan {
         LogicalPlan::Aggregate(aggregate) => {
-            !matches!(aggregate.group_expr[..], [Expr::GroupingSet(_)]) && (0..aggregate.group_expr.len()).all(|key| columns.contains(&key))
+            !matches!(aggregate.group_expr[..], [Expr::GroupingSet(_)])
+                && (0..aggregate.group_expr.len()).all(|key| columns.contains(&key))
         }
         LogicalPlan::Projection(projection) => {
-            let source = |at: &usize| projection.input.schema().maybe_index_of_column(projection.expr[*at].clone().unalias().try_as_col()?);
+            let source = |at: &usize| {
+                projection.input.schema().maybe_index_of_column(projection.expr[*at].clone().unalias().try_as_col()?)
+            };
             has_unique(&projection.input, &columns.iter().filter_map(source).collect::<Vec<_>>())
         }
-        LogicalPlan::Filter(_) | LogicalPlan::Sort(_) | LogicalPlan::Limit(_) | LogicalPlan::SubqueryAlias(_) => has_unique(plan.inputs()[0], columns),
+        LogicalPlan::Filter(_) | LogicalPlan::Sort(_) | LogicalPlan::Limit(_) | LogicalPlan::SubqueryAlias(_) => {
+            has_unique(plan.inputs()[0], columns)
+        }
         _ => false,
     }
 }
@@ -78,7 +83,8 @@ pub(super) fn underlying<'a>(expr: &'a Expr, schema: &DFSchema) -> Option<&'a Co
 }
 
 fn is_unique(leaf: &Leaf, keys: &[(Expr, Expr)]) -> Result<bool> {
-    let columns: BTreeSet<usize> = keys.iter().filter_map(|(_, own)| leaf.schema.maybe_index_of_column(underlying(own, &leaf.schema)?)).collect();
+    let columns: BTreeSet<usize> =
+        keys.iter().filter_map(|(_, own)| leaf.schema.maybe_index_of_column(underlying(own, &leaf.schema)?)).collect();
     let columns: Vec<usize> = columns.into_iter().collect();
     match &leaf.origin {
         Origin::Table(table, _) => Ok(!columns.is_empty() && table.rows.is_unique(&columns)?),
@@ -116,7 +122,9 @@ impl Arrangement<'_> {
     /// The deepest table at which all of `leaves` are known, and a dropped row is dropped from the result.
     fn home(&self, leaves: &BTreeSet<usize>) -> usize {
         let is_inner = |leaf: &usize| self.edge_to(*leaf).is_none_or(|edge| edge.kind == LinkKind::Inner);
-        let covers = |above: &usize| leaves.iter().all(|leaf| self.path(*leaf).contains(above)) && self.path(*above).iter().all(is_inner);
+        let covers = |above: &usize| {
+            leaves.iter().all(|leaf| self.path(*leaf).contains(above)) && self.path(*above).iter().all(is_inner)
+        };
         leaves.first().and_then(|first| self.path(*first).into_iter().find(covers)).unwrap_or(self.root)
     }
 
@@ -127,11 +135,18 @@ impl Arrangement<'_> {
             let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) = condition else { return None };
             let fits = |(outer, own): &(&Expr, &Expr)| {
                 let others = self.flat.leaves_of(outer);
-                self.flat.leaves_of(own) == BTreeSet::from([at]) && can_look_up(leaf, own) && !others.is_empty() && others.iter().all(|other| self.holds(*other))
+                self.flat.leaves_of(own) == BTreeSet::from([at])
+                    && can_look_up(leaf, own)
+                    && !others.is_empty()
+                    && others.iter().all(|other| self.holds(*other))
             };
-            [(&**left, &**right), (&**right, &**left)].into_iter().find(fits).map(|(outer, own)| (outer.clone(), own.clone()))
+            [(&**left, &**right), (&**right, &**left)]
+                .into_iter()
+                .find(fits)
+                .map(|(outer, own)| (outer.clone(), own.clone()))
         };
-        let all: Vec<(usize, (Expr, Expr))> = self.conditions.iter().enumerate().filter_map(|(at, condition)| Some((at, as_key(condition)?))).collect();
+        let all: Vec<(usize, (Expr, Expr))> =
+            self.conditions.iter().enumerate().filter_map(|(at, condition)| Some((at, as_key(condition)?))).collect();
         for choice in all.chunks(1).chain(Some(&all[..]).filter(|all| all.len() > 1)) {
             let (used, keys): (Vec<usize>, Vec<_>) = choice.iter().cloned().unzip();
             if is_unique(leaf, &keys)? {
@@ -151,7 +166,9 @@ impl Arrangement<'_> {
                     _ if self.holds(at) => None,
                     None => self.take_keys(at)?.map(|keys| (LinkKind::Inner, keys)),
                     Some((kind, keys)) => {
-                        let is_ready = keys.iter().all(|(outer, own)| can_look_up(leaf, own) && self.flat.leaves_of(outer).iter().all(|other| self.holds(*other)));
+                        let is_ready = keys.iter().all(|(outer, own)| {
+                            can_look_up(leaf, own) && self.flat.leaves_of(outer).iter().all(|other| self.holds(*other))
+                        });
                         (is_ready && (*kind != LinkKind::Left || is_unique(leaf, keys)?)).then(|| (*kind, keys.clone()))
                     }
                 };
@@ -178,14 +195,31 @@ impl Arrangement<'_> {
         let placed = self.conditions.iter().filter(|condition| self.home(&self.flat.leaves_of(condition)) == at);
         let filters: Vec<Expr> = leaf.filters.iter().chain(placed).cloned().collect();
         let edges = || self.edges.iter().filter(|edge| edge.parent == at);
-        let used: Vec<&Expr> = used_above.iter().copied().chain(&filters).chain(edges().flat_map(|edge| &edge.keys).map(|(outer, _)| outer)).collect();
+        let used: Vec<&Expr> = used_above
+            .iter()
+            .copied()
+            .chain(&filters)
+            .chain(edges().flat_map(|edge| &edge.keys).map(|(outer, _)| outer))
+            .collect();
         let links = edges().map(|edge| {
-            let below: Vec<_> = (0..self.flat.leaves.len()).filter(|other| self.path(*other).contains(&edge.leaf)).map(|other| &self.flat.leaves[other].name).collect();
-            let exports = used.iter().flat_map(|expr| expr.column_refs()).filter(|column| column.relation.as_ref().is_some_and(|name| below.contains(&name)));
+            let below: Vec<_> = (0..self.flat.leaves.len())
+                .filter(|other| self.path(*other).contains(&edge.leaf))
+                .map(|other| &self.flat.leaves[other].name)
+                .collect();
+            let exports = used
+                .iter()
+                .flat_map(|expr| expr.column_refs())
+                .filter(|column| column.relation.as_ref().is_some_and(|name| below.contains(&name)));
             let exports: Vec<Column> = exports.cloned().collect::<BTreeSet<_>>().into_iter().collect();
             let exported: Vec<Expr> = exports.iter().cloned().map(Expr::Column).collect();
             let (probe, build) = edge.keys.iter().cloned().unzip();
-            Link { kind: edge.kind, probe, build, tree: self.tree(edge.leaf, &exported.iter().collect::<Vec<_>>(), inputs), exports }
+            Link {
+                kind: edge.kind,
+                probe,
+                build,
+                tree: self.tree(edge.leaf, &exported.iter().collect::<Vec<_>>(), inputs),
+                exports,
+            }
         });
         let links = links.collect();
         Tree { name: leaf.name.clone(), source, columns: leaf.schema.clone(), filters, links }
@@ -199,7 +233,9 @@ impl Tree {
         for (at, leaf) in flat.leaves.iter().enumerate() {
             match &leaf.origin {
                 Origin::Table(table, _) if table.live.is_some() => return Ok(None),
-                Origin::Table(table, _) if leaf.link.is_none() => roots.push((std::cmp::Reverse(row_count(&table.rows.segments)), at)),
+                Origin::Table(table, _) if leaf.link.is_none() => {
+                    roots.push((std::cmp::Reverse(row_count(&table.rows.segments)), at))
+                }
                 _ => {}
             }
         }
@@ -232,8 +268,11 @@ impl Tree {
         let (Some(at), Source::Stored(rows)) = (self.columns.maybe_index_of_column(column), &self.source) else {
             return self.links.iter().find_map(|link| link.tree.estimated_values(column));
         };
-        let entries = chunk_infos(&rows.segments, at).map(|chunk| if let Encoding::Dictionary(entries) = chunk.encoding { entries as usize } else { usize::MAX });
-        let values = bounds(&rows.segments, at).map_or_else(|| entries.max().unwrap_or(1), |(min, max)| (max.abs_diff(min) as usize).saturating_add(1));
+        let entries = chunk_infos(&rows.segments, at).map(|chunk| {
+            if let Encoding::Dictionary(entries) = chunk.encoding { entries as usize } else { usize::MAX }
+        });
+        let values = bounds(&rows.segments, at)
+            .map_or_else(|| entries.max().unwrap_or(1), |(min, max)| (max.abs_diff(min) as usize).saturating_add(1));
         Some(values.min(self.table_rows()))
     }
 

@@ -59,7 +59,9 @@ impl LiveLeaf<'_> {
     fn replaced(&self, input: &LogicalPlan, new: &LogicalPlan) -> Result<Arc<LogicalPlan>> {
         let replaced = input.clone().transform_up(|node| {
             Ok(Transformed::yes(match node {
-                LogicalPlan::TableScan(scan) if ModelTable::of(&scan).is_some_and(|table| table.live.is_some()) => new.clone(),
+                LogicalPlan::TableScan(scan) if ModelTable::of(&scan).is_some_and(|table| table.live.is_some()) => {
+                    new.clone()
+                }
                 LogicalPlan::Projection(Projection { mut expr, input, .. }) if !new.schema().fields().is_empty() => {
                     let added = input.schema().columns().into_iter().filter(|column| column.name.starts_with(PREFIX));
                     expr.extend(added.map(Expr::Column).filter(|column| !expr.contains(column)).collect::<Vec<_>>());
@@ -74,16 +76,24 @@ impl LiveLeaf<'_> {
 
     /// `None` for a direct table.
     pub fn without_live_rows(&self, input: &LogicalPlan) -> Result<Option<Arc<LogicalPlan>>> {
-        self.live.has_stored_rows().then(|| self.replaced(input, &LogicalPlan::TableScan(stored_only(self.scan, self.table)))).transpose()
+        self.live
+            .has_stored_rows()
+            .then(|| self.replaced(input, &LogicalPlan::TableScan(stored_only(self.scan, self.table))))
+            .transpose()
     }
 
     fn pushed(&self, at: usize, measure: &Measure) -> Option<Pushed> {
         let schema = &self.flat.leaves[self.at].schema;
-        let data_type = measure.expr().get_type(schema).ok().filter(|_| self.flat.leaves_of(&measure.argument).iter().all(|leaf| *leaf == self.at))?;
+        let data_type = measure
+            .expr()
+            .get_type(schema)
+            .ok()
+            .filter(|_| self.flat.leaves_of(&measure.argument).iter().all(|leaf| *leaf == self.at))?;
         let kind = column_type(&data_type)?;
         // Floats order NaN and signed zeros in their own ways.
         let is_ordered_alike = kind.is_integer() || kind.is_moment() || matches!(kind, ColumnType::Decimal { .. });
-        let argument = pushdown::term(&measure.argument, schema, &self.live.columns).filter(|term| !matches!(term, tidemill_sources::Term::Null))?;
+        let argument = pushdown::term(&measure.argument, schema, &self.live.columns)
+            .filter(|term| !matches!(term, tidemill_sources::Term::Null))?;
         (is_ordered_alike || measure.function == Function::Sum).then(|| Pushed {
             measure: tidemill_sources::Measure { function: measure.function, argument, kind },
             field: Arc::new(Field::new(format!("{PREFIX}{at}"), data_type, true)),
@@ -94,11 +104,14 @@ impl LiveLeaf<'_> {
     /// The leaf's columns that anything but the measures needs, if the source can group by them.
     fn keys(&self, inlined: &Partial) -> Option<Vec<usize>> {
         let leaf = &self.flat.leaves[self.at];
-        let links = self.flat.leaves.iter().flat_map(|other| &other.link).flat_map(|(_, keys)| keys).map(|(outer, _)| outer);
+        let links =
+            self.flat.leaves.iter().flat_map(|other| &other.link).flat_map(|(_, keys)| keys).map(|(outer, _)| outer);
         let (_, kept) = self.live.divide(&leaf.filters, &leaf.schema, true);
-        let used = inlined.groups.iter().chain(&self.flat.conditions).chain(links).chain(&kept).flat_map(Expr::column_refs);
+        let used =
+            inlined.groups.iter().chain(&self.flat.conditions).chain(links).chain(&kept).flat_map(Expr::column_refs);
         let keys: Vec<usize> = used.filter_map(|column| leaf.schema.maybe_index_of_column(column)).collect();
-        let groups_alike = |at: &usize| !matches!(self.live.columns[*at].kind, ColumnType::Interval | ColumnType::List(_));
+        let groups_alike =
+            |at: &usize| !matches!(self.live.columns[*at].kind, ColumnType::Interval | ColumnType::List(_));
         (self.live.columns.iter().any(|column| column.comparable) && keys.iter().all(groups_alike)).then_some(keys)
     }
 
@@ -107,11 +120,18 @@ impl LiveLeaf<'_> {
         // A source that gets no measure would send every row, so it is given one to count.
         let counted = [Measure::new(Function::Count, datafusion::logical_expr::lit(1_i64))];
         let wanted = if inlined.measures.is_empty() { &counted[..] } else { &inlined.measures };
-        let pushed = wanted.iter().enumerate().map(|(at, measure)| self.pushed(at, measure)).collect::<Option<Vec<_>>>();
+        let pushed =
+            wanted.iter().enumerate().map(|(at, measure)| self.pushed(at, measure)).collect::<Option<Vec<_>>>();
         // Without keys the source gives one row even for none, which must not found a group.
         let keys = self.keys(inlined).filter(|keys| !keys.is_empty() || partial.groups.is_empty());
-        let Some((pushed, keys)) = pushed.zip(keys) else { return partial.plan(self.replaced(input, &self.live.scan(self.scan, true)?)?) };
-        let merging = partial.measures.iter().zip(&pushed).map(|(measure, pushed)| measure.merging(Expr::Column(Column::new_unqualified(pushed.field.name()))));
+        let Some((pushed, keys)) = pushed.zip(keys) else {
+            return partial.plan(self.replaced(input, &self.live.scan(self.scan, true)?)?);
+        };
+        let merging = partial
+            .measures
+            .iter()
+            .zip(&pushed)
+            .map(|(measure, pushed)| measure.merging(Expr::Column(Column::new_unqualified(pushed.field.name()))));
         let merged = Partial { groups: partial.groups.clone(), measures: merging.collect() };
         let plan = merged.plan(self.replaced(input, &self.live.plan(self.scan, true, Some(keys), pushed)?)?)?;
         // A sum of sums is of a wider type than the stored part's.

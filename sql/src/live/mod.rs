@@ -45,8 +45,14 @@ impl Sources {
     fn get(&self, name: &str, model_zone: chrono_tz::Tz) -> tidemill_model::Result<Arc<Source>> {
         let mut made = self.made.lock();
         if !made.contains_key(name) {
-            let definition = self.definitions.get(name).ok_or_else(|| Error::model(format!("its source `{name}` is gone; refresh the table")))?;
-            made.insert(name.to_owned(), Source::new(name, definition, &Context { model_zone, ..self.context.clone() })?);
+            let definition = self
+                .definitions
+                .get(name)
+                .ok_or_else(|| Error::model(format!("its source `{name}` is gone; refresh the table")))?;
+            made.insert(
+                name.to_owned(),
+                Source::new(name, definition, &Context { model_zone, ..self.context.clone() })?,
+            );
         }
         Ok(Arc::clone(&made[name]))
     }
@@ -71,7 +77,8 @@ pub(crate) fn stored_only(scan: &TableScan, table: &ModelTable) -> TableScan {
 impl Live {
     pub fn new(name: &str, table: &Table, sources: &Arc<Sources>) -> tidemill_model::Result<Self> {
         let start = table.definition.incremental.as_ref().zip(table.window).map(|(policy, window)| {
-            find_column(&table.columns, &policy.column).map(|at| (at, day_start(window.import_end, &table.columns[at].kind, table.model_zone)))
+            find_column(&table.columns, &policy.column)
+                .map(|at| (at, day_start(window.import_end, &table.columns[at].kind, table.model_zone)))
         });
         Ok(Self {
             name: name.to_owned(),
@@ -90,16 +97,29 @@ impl Live {
 
     fn read(&self, read: &Read, cancel: &Cancel, sink: Sink<'_>) -> tidemill_model::Result<()> {
         let snapshot = self.sources.get(&self.definition.source, self.zone)?.snapshot(1, cancel)?;
-        let relation = snapshot.relation(&self.definition, Known { columns: &self.columns, notes: Some(&self.notes), relearn: false })?;
-        if let Some((now, _)) = relation.columns.iter().zip(&self.columns).find(|(now, stored)| stored.kind.widen(&now.kind) != stored.kind) {
-            return Err(Error::new(ErrorKind::Outgrown, format!("column `{}` now needs the type {}; refresh the model", now.name, now.kind)));
+        let relation = snapshot
+            .relation(&self.definition, Known { columns: &self.columns, notes: Some(&self.notes), relearn: false })?;
+        if let Some((now, _)) =
+            relation.columns.iter().zip(&self.columns).find(|(now, stored)| stored.kind.widen(&now.kind) != stored.kind)
+        {
+            return Err(Error::new(
+                ErrorKind::Outgrown,
+                format!("column `{}` now needs the type {}; refresh the model", now.name, now.kind),
+            ));
         }
-        let range = self.start.map_or(Predicate::ALWAYS, |(column, start)| Predicate::range(column, &self.columns[column].kind, Some(start), None));
+        let range = self.start.map_or(Predicate::ALWAYS, |(column, start)| {
+            Predicate::range(column, &self.columns[column].kind, Some(start), None)
+        });
         relation.read(&Read { filter: range.and(read.filter.clone()), ..read.clone() }, cancel, sink).map(drop)
     }
 
     /// Splits conditions into what the source is sure to judge alike, and the rest.
-    fn divide<'a>(&self, conditions: impl IntoIterator<Item = &'a Expr>, schema: &DFSchema, may_push: bool) -> (Vec<(Predicate, Expr)>, Vec<Expr>) {
+    fn divide<'a>(
+        &self,
+        conditions: impl IntoIterator<Item = &'a Expr>,
+        schema: &DFSchema,
+        may_push: bool,
+    ) -> (Vec<(Predicate, Expr)>, Vec<Expr>) {
         let (mut pushed, mut kept) = (Vec::new(), Vec::new());
         for condition in conditions.into_iter().flat_map(split_conjunction) {
             match pushdown::predicate(condition, schema, &self.columns).filter(|_| may_push) {
@@ -117,7 +137,13 @@ impl Live {
 
     /// With `measures`, the rows are grouped by the columns `keys`; the scan's other columns are then NULL, and
     /// the measures follow them.
-    fn plan(self: &Arc<Self>, scan: &TableScan, may_push: bool, keys: Option<Vec<usize>>, measures: Vec<aggregate::Pushed>) -> Result<LogicalPlan> {
+    fn plan(
+        self: &Arc<Self>,
+        scan: &TableScan,
+        may_push: bool,
+        keys: Option<Vec<usize>>,
+        measures: Vec<aggregate::Pushed>,
+    ) -> Result<LogicalPlan> {
         let whole = DFSchema::try_from_qualified_schema(scan.table_name.clone(), &scan.source.schema())?;
         let (pushed, kept) = self.divide(&scan.filters, &whole, may_push);
         let mut columns = keys.or(scan.projection.clone()).unwrap_or_else(|| (0..self.columns.len()).collect());
@@ -126,18 +152,24 @@ impl Live {
         columns.dedup();
         let names = columns.iter().map(|at| self.columns[*at].name.as_str()).collect::<Vec<_>>().join(", ");
         let filters = pushed.iter().map(|(_, condition)| condition.to_string()).collect::<Vec<_>>().join(", ");
-        let mut summary = format!("table={}, source={}, columns=[{names}], filters=[{filters}]", self.name, self.definition.source);
+        let mut summary =
+            format!("table={}, source={}, columns=[{names}], filters=[{filters}]", self.name, self.definition.source);
         let mut read = Read::new(columns, Predicate::And(pushed.into_iter().map(|(predicate, _)| predicate).collect()));
         read.limit = scan.fetch.filter(|_| may_push && kept.is_empty() && measures.is_empty());
         summary.extend(read.limit.map(|limit| format!(", limit={limit}")));
         if !measures.is_empty() {
-            summary += &format!(", aggregates=[{}]", measures.iter().map(|measure| measure.summary.as_str()).collect::<Vec<_>>().join(", "));
+            summary += &format!(
+                ", aggregates=[{}]",
+                measures.iter().map(|measure| measure.summary.as_str()).collect::<Vec<_>>().join(", ")
+            );
         }
         let measure_fields = measures.iter().map(|measure| (None, Arc::clone(&measure.field)));
         let extra = DFSchema::new_with_metadata(measure_fields.collect(), Default::default())?;
         read.measures = measures.into_iter().map(|measure| measure.measure).collect();
-        let node = Node::plan(LiveScan { live: Arc::clone(self), read, summary }, Vec::new(), Arc::new(whole.join(&extra)?));
-        let builder = conjunction(kept).into_iter().try_fold(LogicalPlanBuilder::new(node), LogicalPlanBuilder::filter)?;
+        let node =
+            Node::plan(LiveScan { live: Arc::clone(self), read, summary }, Vec::new(), Arc::new(whole.join(&extra)?));
+        let builder =
+            conjunction(kept).into_iter().try_fold(LogicalPlanBuilder::new(node), LogicalPlanBuilder::filter)?;
         builder.project(scan.projected_schema.columns().into_iter().chain(extra.columns()).map(Expr::Column))?.build()
     }
 }
@@ -171,17 +203,25 @@ impl Operator for LiveScan {
             let (mut builder, guard) = (RecordBatchReceiverStream::builder(Arc::clone(&schema), 2), cancel.on_drop());
             let sender = builder.tx();
             builder.spawn_blocking(move || {
-                let places: Vec<usize> = scan.read.columns.iter().copied().chain(scan.live.columns.len()..schema.fields().len()).collect();
+                let places: Vec<usize> =
+                    scan.read.columns.iter().copied().chain(scan.live.columns.len()..schema.fields().len()).collect();
                 let outcome = scan.live.read(&scan.read, &cancel, &mut |batch| {
-                    let arrays = schema.fields().iter().enumerate().map(|(at, field)| match places.binary_search(&at) {
-                        Ok(read) => strict_cast(batch.column(read), field.data_type()),
-                        Err(_) => Ok(new_null_array(field.data_type(), batch.num_rows())),
-                    });
+                    let arrays =
+                        schema.fields().iter().enumerate().map(|(at, field)| match places.binary_search(&at) {
+                            Ok(read) => strict_cast(batch.column(read), field.data_type()),
+                            Err(_) => Ok(new_null_array(field.data_type(), batch.num_rows())),
+                        });
                     let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-                    let whole = arrays.collect::<Result<_, _>>().and_then(|arrays| RecordBatch::try_new_with_options(Arc::clone(&schema), arrays, &options));
-                    sender.blocking_send(Ok(whole.map_err(Error::at_source)?)).map_err(|_| Error::new(ErrorKind::Cancelled, "cancelled"))
+                    let whole = arrays
+                        .collect::<Result<_, _>>()
+                        .and_then(|arrays| RecordBatch::try_new_with_options(Arc::clone(&schema), arrays, &options));
+                    sender
+                        .blocking_send(Ok(whole.map_err(Error::at_source)?))
+                        .map_err(|_| Error::new(ErrorKind::Cancelled, "cancelled"))
                 });
-                outcome.map_err(|error| external(error.within(format_args!("the query needs live rows of table `{}`", scan.live.name))))
+                outcome.map_err(|error| {
+                    external(error.within(format_args!("the query needs live rows of table `{}`", scan.live.name)))
+                })
             });
             builder.build().inspect(move |_| _ = &guard).boxed()
         })

@@ -35,14 +35,21 @@ impl<'a> Seam<'a> {
         let (at, start) = table.live.as_ref()?.start?;
         let (name, field) = leaf.schema.qualified_field(at);
         let schema = DFSchema::new_with_metadata(vec![(name.cloned(), Arc::clone(field))], Default::default()).ok()?;
-        let first = RecordBatch::try_new(Arc::clone(schema.inner()), vec![from_ints(vec![start], None, field.data_type()).ok()?]).ok()?;
+        let first = RecordBatch::try_new(
+            Arc::clone(schema.inner()),
+            vec![from_ints(vec![start], None, field.data_type()).ok()?],
+        )
+        .ok()?;
         Some(Self { column: Expr::Column((name, field).into()), schema, first, state })
     }
 
     /// Whether `expr` is a function of the column that never falls as the column rises.
     fn rises(&self, expr: &Expr) -> bool {
-        let text = |expr: &Expr| expr.as_literal().and_then(|value| value.try_as_str().flatten().map(str::to_lowercase));
-        let is_ordered = |data_type: &DataType| data_type.is_numeric() || matches!(data_type, DataType::Date32 | DataType::Timestamp(..));
+        let text =
+            |expr: &Expr| expr.as_literal().and_then(|value| value.try_as_str().flatten().map(str::to_lowercase));
+        let is_ordered = |data_type: &DataType| {
+            data_type.is_numeric() || matches!(data_type, DataType::Date32 | DataType::Timestamp(..))
+        };
         match (expr, arithmetic(expr)) {
             (_, Some((left, Operator::Plus | Operator::Minus, Expr::Literal(..)))) => self.rises(left),
             (Expr::BinaryExpr(BinaryExpr { left, op: Operator::Divide, right }), _) => {
@@ -61,8 +68,15 @@ impl<'a> Seam<'a> {
     /// Whether the first live row, and so every later one, passes `value operator limit`.
     fn starts_past(&self, value: &Expr, operator: Operator, limit: &Expr) -> bool {
         let test = Expr::BinaryExpr(BinaryExpr::new(Box::new(value.clone()), operator, Box::new(limit.clone())));
-        let evaluate = || ScalarValue::try_from_array(&self.state.create_physical_expr(test, &self.schema)?.evaluate(&self.first)?.into_array(1)?, 0);
-        matches!(limit, Expr::Literal(..)) && self.rises(value) && evaluate().is_ok_and(|answer| answer == ScalarValue::Boolean(Some(true)))
+        let evaluate = || {
+            ScalarValue::try_from_array(
+                &self.state.create_physical_expr(test, &self.schema)?.evaluate(&self.first)?.into_array(1)?,
+                0,
+            )
+        };
+        matches!(limit, Expr::Literal(..))
+            && self.rises(value)
+            && evaluate().is_ok_and(|answer| answer == ScalarValue::Boolean(Some(true)))
     }
 
     /// Whether no live row passes `condition`.
@@ -75,10 +89,14 @@ impl<'a> Seam<'a> {
                 Operator::LtEq => self.starts_past(left, Operator::Gt, right),
                 Operator::Gt => self.starts_past(right, Operator::GtEq, left),
                 Operator::GtEq => self.starts_past(right, Operator::Gt, left),
-                Operator::Eq => self.starts_past(left, Operator::Gt, right) || self.starts_past(right, Operator::Gt, left),
+                Operator::Eq => {
+                    self.starts_past(left, Operator::Gt, right) || self.starts_past(right, Operator::Gt, left)
+                }
                 _ => false,
             },
-            Expr::InList(list) => !list.negated && list.list.iter().all(|value| self.starts_past(&list.expr, Operator::Gt, value)),
+            Expr::InList(list) => {
+                !list.negated && list.list.iter().all(|value| self.starts_past(&list.expr, Operator::Gt, value))
+            }
             Expr::Between(between) => !between.negated && self.starts_past(&between.expr, Operator::Gt, &between.high),
             Expr::IsNull(value) => **value == self.column,
             _ => false,
@@ -106,11 +124,21 @@ fn bounds(plan: &LogicalPlan, state: &SessionState) -> Result<Vec<(usize, Bound)
             continue;
         }
         let flat = Flat::of(own)?;
-        for (own_key, other_key) in join.on.iter().map(|(left, right)| if side == 0 { (left, right) } else { (right, left) }) {
+        for (own_key, other_key) in
+            join.on.iter().map(|(left, right)| if side == 0 { (left, right) } else { (right, left) })
+        {
             let key = inline(own_key, own.schema(), &flat.outputs)?;
-            let is_bounded = |leaf: &&Leaf| leaf.link.is_none() && Seam::of(leaf, state).is_some_and(|seam| seam.rises(&key));
-            if let Some(leaf) = flat.leaves.iter().find(is_bounded).filter(|_| is_movable(other_key) && crate::session::is_repeatable(other)) {
-                let greatest = LogicalPlanBuilder::new_from_arc(Arc::clone(other)).aggregate(Vec::<Expr>::new(), [max(other_key.clone())])?.build()?;
+            let is_bounded =
+                |leaf: &&Leaf| leaf.link.is_none() && Seam::of(leaf, state).is_some_and(|seam| seam.rises(&key));
+            if let Some(leaf) = flat
+                .leaves
+                .iter()
+                .find(is_bounded)
+                .filter(|_| is_movable(other_key) && crate::session::is_repeatable(other))
+            {
+                let greatest = LogicalPlanBuilder::new_from_arc(Arc::clone(other))
+                    .aggregate(Vec::<Expr>::new(), [max(other_key.clone())])?
+                    .build()?;
                 bounds.push((side, Bound { leaf: leaf.clone(), key, greatest }));
             }
         }
@@ -121,7 +149,9 @@ fn bounds(plan: &LogicalPlan, state: &SessionState) -> Result<Vec<(usize, Bound)
 fn without_live_rows(plan: LogicalPlan, is_excluded: impl Fn(&LogicalPlan) -> Result<bool>) -> Result<LogicalPlan> {
     plan.transform_up_with_subqueries(|node| match &node {
         LogicalPlan::TableScan(scan) => match ModelTable::of(scan).filter(|table| table.live.is_some()) {
-            Some(table) if is_excluded(&node)? => Ok(Transformed::yes(LogicalPlan::TableScan(stored_only(scan, &table)))),
+            Some(table) if is_excluded(&node)? => {
+                Ok(Transformed::yes(LogicalPlan::TableScan(stored_only(scan, &table))))
+            }
             _ => Ok(Transformed::no(node)),
         },
         _ => Ok(Transformed::no(node)),
@@ -163,10 +193,18 @@ pub(crate) async fn prune(plan: LogicalPlan, state: &Arc<SessionState>) -> Resul
 
     plan.transform_down_with_subqueries(|mut node| {
         for (side, Bound { leaf, key, greatest }) in bounds(&node, state)? {
-            let excludes = |limit: &ScalarValue| limit.is_null() || Seam::of(&leaf, state).is_some_and(|seam| seam.starts_past(&key, Operator::Gt, &lit(limit.clone())));
-            if let (LogicalPlan::Join(join), Origin::Table(_, bounded), true) = (&mut node, &leaf.origin, answers.get(&greatest).is_some_and(excludes)) {
+            let excludes = |limit: &ScalarValue| {
+                limit.is_null()
+                    || Seam::of(&leaf, state)
+                        .is_some_and(|seam| seam.starts_past(&key, Operator::Gt, &lit(limit.clone())))
+            };
+            if let (LogicalPlan::Join(join), Origin::Table(_, bounded), true) =
+                (&mut node, &leaf.origin, answers.get(&greatest).is_some_and(excludes))
+            {
                 let input = if side == 0 { &mut join.left } else { &mut join.right };
-                let pruned = without_live_rows(input.as_ref().clone(), |scan| Ok(matches!(scan, LogicalPlan::TableScan(scan) if scan == bounded.as_ref())))?;
+                let pruned = without_live_rows(input.as_ref().clone(), |scan| {
+                    Ok(matches!(scan, LogicalPlan::TableScan(scan) if scan == bounded.as_ref()))
+                })?;
                 // A table that is joined to itself has scans that cannot be told apart.
                 if live_scans(&pruned)? + 1 == live_scans(input)? {
                     *input = Arc::new(pruned);

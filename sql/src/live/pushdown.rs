@@ -37,9 +37,17 @@ fn column(expr: &Expr, schema: &DFSchema, columns: &[Column]) -> Option<usize> {
     (columns[at].comparable || columns[at].kind.is_integer() || columns[at].kind == ColumnType::Date).then_some(at)
 }
 
-fn comparison(left: &Expr, operator: Operator, right: &Expr, schema: &DFSchema, columns: &[Column]) -> Option<Predicate> {
+fn comparison(
+    left: &Expr,
+    operator: Operator,
+    right: &Expr,
+    schema: &DFSchema,
+    columns: &[Column],
+) -> Option<Predicate> {
     let (at, value) = match (left, right) {
-        (Expr::Literal(..), other) if !matches!(other, Expr::Literal(..)) => return comparison(right, operator.swap()?, left, schema, columns),
+        (Expr::Literal(..), other) if !matches!(other, Expr::Literal(..)) => {
+            return comparison(right, operator.swap()?, left, schema, columns);
+        }
         (_, Expr::Literal(value, _)) if !value.is_null() => (column(left, schema, columns)?, value),
         _ => return None,
     };
@@ -76,11 +84,17 @@ pub(super) fn predicate(expr: &Expr, schema: &DFSchema, columns: &[Column]) -> O
     let nested = |expr: &Expr| predicate(expr, schema, columns);
     let compare = |left: &Expr, operator, right: &Expr| comparison(left, operator, right, schema, columns);
     Some(match expr {
-        Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, right }) => Predicate::And(vec![nested(left)?, nested(right)?]),
-        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => Predicate::Or(vec![nested(left)?, nested(right)?]),
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, right }) => {
+            Predicate::And(vec![nested(left)?, nested(right)?])
+        }
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => {
+            Predicate::Or(vec![nested(left)?, nested(right)?])
+        }
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => compare(left, *op, right)?,
         Expr::Not(inner) => negated_if(true, nested(inner)?),
-        Expr::IsNull(inner) | Expr::IsNotNull(inner) => negated_if(matches!(expr, Expr::IsNotNull(_)), Predicate::IsNull(column(inner, schema, columns)?)),
+        Expr::IsNull(inner) | Expr::IsNotNull(inner) => {
+            negated_if(matches!(expr, Expr::IsNotNull(_)), Predicate::IsNull(column(inner, schema, columns)?))
+        }
         Expr::InList(list) => {
             let equalities = list.list.iter().map(|value| compare(&list.expr, Operator::Eq, value));
             negated_if(list.negated, Predicate::Or(equalities.collect::<Option<_>>()?))
@@ -92,21 +106,36 @@ pub(super) fn predicate(expr: &Expr, schema: &DFSchema, columns: &[Column]) -> O
 
 pub(super) fn term(expr: &Expr, schema: &DFSchema, columns: &[Column]) -> Option<Term> {
     let nested = |expr: &Expr| term(expr, schema, columns).map(Box::new);
-    let is_exact = |expr: &Expr| expr.get_type(schema).is_ok_and(|data_type| matches!(data_type, DataType::Int64 | DataType::Decimal128(..)));
+    let is_exact = |expr: &Expr| {
+        expr.get_type(schema).is_ok_and(|data_type| matches!(data_type, DataType::Int64 | DataType::Decimal128(..)))
+    };
     let bare = before_widening(expr, schema);
     Some(match (bare, arithmetic(bare)) {
         (Expr::Column(_), _) => Term::Column(column(bare, schema, columns).filter(|at| columns[*at].comparable)?),
         (Expr::Literal(value, _), _) if value.is_null() => Term::Null,
-        (Expr::Literal(value, _), _) if is_exact(expr) => Term::Number(datafusion::arrow::util::display::array_value_to_string(&value.to_array().ok()?, 0).ok()?),
+        (Expr::Literal(value, _), _) if is_exact(expr) => {
+            Term::Number(datafusion::arrow::util::display::array_value_to_string(&value.to_array().ok()?, 0).ok()?)
+        }
         // Narrower integers would overflow here, and not at the source.
-        (_, Some((left, operator, right))) if is_exact(bare) && [left, right].iter().all(|operand| operand.get_type(schema).is_ok_and(|of| of.is_numeric())) => {
+        (_, Some((left, operator, right)))
+            if is_exact(bare)
+                && [left, right].iter().all(|operand| operand.get_type(schema).is_ok_and(|of| of.is_numeric())) =>
+        {
             Term::Arithmetic(nested(left)?, operator.to_string().chars().next()?, nested(right)?)
         }
         (Expr::Case(case), _) if case.expr.is_none() && is_exact(bare) => {
-            let last = case.else_expr.as_ref().map_or(Some(Term::Null), |otherwise| term(otherwise, schema, columns))?;
-            let is_typed = case.when_then_expr.iter().any(|(_, then)| !matches!(then.as_ref(), Expr::Literal(value, _) if value.is_null()));
+            let last =
+                case.else_expr.as_ref().map_or(Some(Term::Null), |otherwise| term(otherwise, schema, columns))?;
+            let is_typed = case
+                .when_then_expr
+                .iter()
+                .any(|(_, then)| !matches!(then.as_ref(), Expr::Literal(value, _) if value.is_null()));
             let mut branches = case.when_then_expr.iter().rev();
-            branches.try_fold(last, |otherwise, (test, then)| Some(Term::If(predicate(test, schema, columns)?, nested(then)?, Box::new(otherwise)))).filter(|_| is_typed)?
+            branches
+                .try_fold(last, |otherwise, (test, then)| {
+                    Some(Term::If(predicate(test, schema, columns)?, nested(then)?, Box::new(otherwise)))
+                })
+                .filter(|_| is_typed)?
         }
         _ => return None,
     })

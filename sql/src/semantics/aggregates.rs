@@ -9,7 +9,9 @@ use datafusion::functions_aggregate::average::Avg;
 use datafusion::functions_aggregate::sum::Sum;
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::utils::AggregateOrderSensitivity;
-use datafusion::logical_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, EmitTo, GroupsAccumulator, ReversedUDAF, Signature};
+use datafusion::logical_expr::{
+    Accumulator, AggregateUDF, AggregateUDFImpl, EmitTo, GroupsAccumulator, ReversedUDAF, Signature,
+};
 use tidemill_storage::values::strict_cast;
 
 /// The places of a decimal quotient or average.
@@ -37,12 +39,19 @@ impl Adjusted {
         match result {
             _ if self.name() != "sum" => None,
             DataType::Int64 | DataType::UInt64 => Some(DataType::Decimal128(38, 0)),
-            DataType::Decimal128(38, scale) | DataType::Decimal256(76, scale) => Some(DataType::Decimal256(66.max(*scale as u8), *scale)),
+            DataType::Decimal128(38, scale) | DataType::Decimal256(76, scale) => {
+                Some(DataType::Decimal256(66.max(*scale as u8), *scale))
+            }
             _ => None,
         }
     }
 
-    fn create<A>(&self, args: AccumulatorArgs, create: impl Fn(AccumulatorArgs) -> Result<A>, wrap: impl Fn(Widened<A>) -> A) -> Result<A> {
+    fn create<A>(
+        &self,
+        args: AccumulatorArgs,
+        create: impl Fn(AccumulatorArgs) -> Result<A>,
+        wrap: impl Fn(Widened<A>) -> A,
+    ) -> Result<A> {
         let result = args.return_type().clone();
         let Some(wide) = self.wider(&result) else { return create(args) };
         let return_field = Arc::new(args.return_field.as_ref().clone().with_data_type(wide.clone()));
@@ -74,7 +83,10 @@ impl AggregateUDFImpl for Adjusted {
 
     fn state_fields(&self, args: StateFieldsArgs) -> Result<Vec<FieldRef>> {
         let wide = self.wider(args.return_type()).unwrap_or_else(|| args.return_type().clone());
-        self.0.state_fields(StateFieldsArgs { return_field: Arc::new(args.return_field.as_ref().clone().with_data_type(wide)), ..args })
+        self.0.state_fields(StateFieldsArgs {
+            return_field: Arc::new(args.return_field.as_ref().clone().with_data_type(wide)),
+            ..args
+        })
     }
 
     fn accumulator(&self, args: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
@@ -152,7 +164,13 @@ impl Accumulator for Widened<Box<dyn Accumulator>> {
 }
 
 impl GroupsAccumulator for Widened<Box<dyn GroupsAccumulator>> {
-    fn update_batch(&mut self, values: &[ArrayRef], groups: &[usize], filter: Option<&BooleanArray>, group_count: usize) -> Result<()> {
+    fn update_batch(
+        &mut self,
+        values: &[ArrayRef],
+        groups: &[usize],
+        filter: Option<&BooleanArray>,
+        group_count: usize,
+    ) -> Result<()> {
         self.inner.update_batch(&self.widen(values)?, groups, filter, group_count)
     }
 

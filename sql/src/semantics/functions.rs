@@ -5,11 +5,14 @@ use std::sync::Arc;
 use chrono_tz::Tz;
 use datafusion::arrow::array::{Array, AsArray, timezone};
 use datafusion::arrow::compute::kernels::numeric;
-use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Float64Type, TimeUnit, TimestampMicrosecondType as Micros};
+use datafusion::arrow::datatypes::{
+    DataType, Field, FieldRef, Float64Type, TimeUnit, TimestampMicrosecondType as Micros,
+};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::{Result, ScalarValue, exec_datafusion_err, exec_err, plan_err};
 use datafusion::logical_expr::{
-    BinaryExpr, ColumnarValue, Expr, Operator, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+    BinaryExpr, ColumnarValue, Expr, Operator, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl,
+    Signature, Volatility,
 };
 use tidemill_model::zone;
 
@@ -29,8 +32,14 @@ pub(super) fn checked(left: Expr, operator: Operator, right: Expr) -> Expr {
 /// The operands of `+`, `-` or `*`, checked or not.
 pub(crate) fn arithmetic(expr: &Expr) -> Option<(&Expr, Operator, &Expr)> {
     match expr {
-        Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::Plus | Operator::Minus | Operator::Multiply), right }) => Some((left, *op, right)),
-        Expr::ScalarFunction(call) => Some((call.args.first()?, call.func.inner().downcast_ref::<Checked>()?.operator, call.args.get(1)?)),
+        Expr::BinaryExpr(BinaryExpr {
+            left,
+            op: op @ (Operator::Plus | Operator::Minus | Operator::Multiply),
+            right,
+        }) => Some((left, *op, right)),
+        Expr::ScalarFunction(call) => {
+            Some((call.args.first()?, call.func.inner().downcast_ref::<Checked>()?.operator, call.args.get(1)?))
+        }
         _ => None,
     }
 }
@@ -69,7 +78,9 @@ impl ScalarUDFImpl for Checked {
         };
         datafusion::physical_expr_common::datum::apply(&args.args[0], &args.args[1], |left, right| {
             kernel(left, right).map_err(|error| match error {
-                ArrowError::ArithmeticOverflow(what) => ArrowError::ArithmeticOverflow(format!("integer out of range. {what}")),
+                ArrowError::ArithmeticOverflow(what) => {
+                    ArrowError::ArithmeticOverflow(format!("integer out of range. {what}"))
+                }
                 other => other,
             })
         })
@@ -99,7 +110,9 @@ impl ScalarUDFImpl for RoundHalfEven {
 
     fn invoke_with_args(&self, args: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let values = args.args[0].to_array(args.number_rows)?;
-        Ok(ColumnarValue::Array(Arc::new(values.as_primitive::<Float64Type>().unary::<_, Float64Type>(f64::round_ties_even))))
+        Ok(ColumnarValue::Array(Arc::new(
+            values.as_primitive::<Float64Type>().unary::<_, Float64Type>(f64::round_ties_even),
+        )))
     }
 }
 
@@ -116,9 +129,12 @@ pub(super) fn timezone(session_zone: Tz) -> Arc<ScalarUDF> {
 
 fn named_zone(name: &str) -> Result<timezone::Tz> {
     if name.starts_with(['+', '-']) {
-        return exec_err!("PostgreSQL and ISO 8601 read the sign of '{name}' in opposite ways; name a zone, such as 'Europe/Berlin'");
+        return exec_err!(
+            "PostgreSQL and ISO 8601 read the sign of '{name}' in opposite ways; name a zone, such as 'Europe/Berlin'"
+        );
     }
-    let known = || chrono_tz::TZ_VARIANTS.iter().find(|zone| zone.name().eq_ignore_ascii_case(name))?.name().parse().ok();
+    let known =
+        || chrono_tz::TZ_VARIANTS.iter().find(|zone| zone.name().eq_ignore_ascii_case(name))?.name().parse().ok();
     name.parse().ok().or_else(known).ok_or_else(|| exec_datafusion_err!("unknown time zone '{name}'"))
 }
 
@@ -139,8 +155,12 @@ impl ScalarUDFImpl for Timezone {
 
     fn coerce_types(&self, types: &[DataType]) -> Result<Vec<DataType>> {
         match types {
-            [_, DataType::Timestamp(_, zone)] => Ok(vec![DataType::Utf8, DataType::Timestamp(TimeUnit::Microsecond, zone.clone())]),
-            [_, other] if other.is_string() || matches!(other, DataType::Date32 | DataType::Null) => Ok(vec![DataType::Utf8, self.timestamp(true)]),
+            [_, DataType::Timestamp(_, zone)] => {
+                Ok(vec![DataType::Utf8, DataType::Timestamp(TimeUnit::Microsecond, zone.clone())])
+            }
+            [_, other] if other.is_string() || matches!(other, DataType::Date32 | DataType::Null) => {
+                Ok(vec![DataType::Utf8, self.timestamp(true)])
+            }
             _ => plan_err!("AT TIME ZONE takes a timestamp and the name of a zone"),
         }
     }
@@ -152,14 +172,20 @@ impl ScalarUDFImpl for Timezone {
     fn invoke_with_args(&self, args: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let values = args.args[1].to_array(args.number_rows)?;
         let to_instant = matches!(values.data_type(), DataType::Timestamp(_, None));
-        let shift = |zone: &timezone::Tz, micros| if to_instant { zone::to_instant(zone, micros) } else { zone::to_wall(zone, micros) };
+        let shift = |zone: &timezone::Tz, micros| {
+            if to_instant { zone::to_instant(zone, micros) } else { zone::to_wall(zone, micros) }
+        };
         let micros = values.as_primitive::<Micros>();
         let shifted = match &args.args[0] {
-            ColumnarValue::Scalar(ScalarValue::Utf8(Some(name))) => named_zone(name).map(|zone| micros.unary::<_, Micros>(|value| shift(&zone, value)))?,
+            ColumnarValue::Scalar(ScalarValue::Utf8(Some(name))) => {
+                named_zone(name).map(|zone| micros.unary::<_, Micros>(|value| shift(&zone, value)))?
+            }
             names => {
                 let names = names.to_array(args.number_rows)?;
                 let pairs = names.as_string::<i32>().iter().zip(micros).map(|(name, value)| name.zip(value));
-                pairs.map(|pair| pair.map(|(name, value)| Ok(shift(&named_zone(name)?, value))).transpose()).collect::<Result<_>>()?
+                pairs
+                    .map(|pair| pair.map(|(name, value)| Ok(shift(&named_zone(name)?, value))).transpose())
+                    .collect::<Result<_>>()?
             }
         };
         Ok(ColumnarValue::Array(Arc::new(shifted.with_data_type(self.timestamp(to_instant)))))

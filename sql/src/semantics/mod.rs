@@ -30,7 +30,9 @@ impl TypePlanner for Types {
                 let is_instant = matches!(zone, TimezoneInfo::Tz | TimezoneInfo::WithTimeZone);
                 Some(DataType::Timestamp(TimeUnit::Microsecond, is_instant.then(|| self.zone.name().into())))
             }
-            ast::DataType::Time(_, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => Some(DataType::Time64(TimeUnit::Microsecond)),
+            ast::DataType::Time(_, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => {
+                Some(DataType::Time64(TimeUnit::Microsecond))
+            }
             ast::DataType::Uuid | ast::DataType::JSON | ast::DataType::JSONB => Some(DataType::Utf8View),
             // DataFusion's FLOAT is the narrow one.
             ast::DataType::Float(ast::ExactNumberInfo::None) => Some(DataType::Float64),
@@ -40,7 +42,11 @@ impl TypePlanner for Types {
 }
 
 /// A session in `zone`. `finish` adds what the caller needs.
-pub(crate) fn state(zone: Tz, mut config: SessionConfig, finish: impl FnOnce(SessionStateBuilder) -> SessionStateBuilder) -> Result<SessionState> {
+pub(crate) fn state(
+    zone: Tz,
+    mut config: SessionConfig,
+    finish: impl FnOnce(SessionStateBuilder) -> SessionStateBuilder,
+) -> Result<SessionState> {
     let options = config.options_mut();
     options.execution.time_zone = Some(zone.name().to_owned());
     options.sql_parser.parse_float_as_decimal = true;

@@ -86,7 +86,9 @@ pub(super) fn encode(values: &[i64], nulls: Option<&NullBuffer>, sections: &mut 
         overall = Some(overall.map_or((min, max), |(least, most)| (least.min(min), most.max(max))));
         let width = 64 - (max.wrapping_sub(min) as u64 / step as u64).leading_zeros();
         headers.extend([min, max, (words.len() as i64) << 8 | i64::from(width)]);
-        for (shift, width) in [(0, width.min(32)), (32, width.saturating_sub(32))].into_iter().filter(|(_, bits)| *bits > 0) {
+        for (shift, width) in
+            [(0, width.min(32)), (32, width.saturating_sub(32))].into_iter().filter(|(_, bits)| *bits > 0)
+        {
             plane(block, min, step, shift, &mut offsets);
             let start = words.len();
             words.resize(start + bits::words_for(block.len(), width), [0; 32]);

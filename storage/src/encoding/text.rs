@@ -36,7 +36,8 @@ pub(super) fn without_views(array: &ArrayRef) -> Result<ArrayRef, ArrowError> {
 }
 
 pub(super) fn encode(array: &ArrayRef, sections: &mut Vec<Buffer>) -> Encoding {
-    let values = array.as_string_view_opt().map_or_else(|| array.as_binary_view().clone(), |text| text.clone().to_binary_view());
+    let values =
+        array.as_string_view_opt().map_or_else(|| array.as_binary_view().clone(), |text| text.clone().to_binary_view());
     let Some((mut codes, firsts)) = number_distinct(&values) else {
         encode_strings(&values, sections);
         return Encoding::Strings;
@@ -61,19 +62,28 @@ fn number_distinct(values: &BinaryViewArray) -> Option<(Vec<i64>, Vec<usize>)> {
     let distinct_max = ALWAYS_DICTIONARY_ROWS.max(values.len() / 4);
     let hasher = foldhash::fast::RandomState::default();
     let is_inline = |view: u128| view as u32 <= INLINE_VIEW_BYTES_MAX;
-    let hash = |view: u128, row: usize| if is_inline(view) { hasher.hash_one(view) } else { hasher.hash_one(values.value(row)) };
+    let hash = |view: u128, row: usize| {
+        if is_inline(view) { hasher.hash_one(view) } else { hasher.hash_one(values.value(row)) }
+    };
     let mut table = HashTable::<(u128, u32, u32)>::new();
     let (mut codes, mut firsts) = (vec![0; values.len()], Vec::new());
-    for (row, (&view, code)) in values.views().iter().zip(&mut codes).enumerate().filter(|(row, _)| values.is_valid(*row)) {
+    for (row, (&view, code)) in
+        values.views().iter().zip(&mut codes).enumerate().filter(|(row, _)| values.is_valid(*row))
+    {
         let same = |&(other, first, _): &(u128, u32, u32)| {
-            other == view || (!is_inline(view) && other as u64 == view as u64 && values.value(first as usize) == values.value(row))
+            other == view
+                || (!is_inline(view)
+                    && other as u64 == view as u64
+                    && values.value(first as usize) == values.value(row))
         };
         let hashed = hash(view, row);
         *code = match table.find(hashed, same) {
             Some((_, _, known)) => i64::from(*known),
             None if firsts.len() == distinct_max => return None,
             None => {
-                table.insert_unique(hashed, (view, row as u32, firsts.len() as u32), |(view, first, _)| hash(*view, *first as usize));
+                table.insert_unique(hashed, (view, row as u32, firsts.len() as u32), |(view, first, _)| {
+                    hash(*view, *first as usize)
+                });
                 firsts.push(row);
                 firsts.len() as i64 - 1
             }
@@ -91,7 +101,8 @@ fn encode_strings(values: &BinaryViewArray, sections: &mut Vec<Buffer>) {
         .collect();
     let total: usize = blocks.iter().map(Vec::len).sum();
     let compressed = (total >= COMPRESS_BYTES_MIN).then(|| {
-        let compressor = Compressor::train(&blocks.iter().map(Vec::as_slice).filter(|block| !block.is_empty()).collect());
+        let compressor =
+            Compressor::train(&blocks.iter().map(Vec::as_slice).filter(|block| !block.is_empty()).collect());
         let mut table = vec![0; SYMBOLS * 9];
         for (code, (symbol, length)) in compressor.symbol_table().iter().zip(compressor.symbol_lengths()).enumerate() {
             table[code * 8..][..8].copy_from_slice(&symbol.to_u64().to_le_bytes());
@@ -109,15 +120,25 @@ fn encode_strings(values: &BinaryViewArray, sections: &mut Vec<Buffer>) {
     sections.extend([Buffer::from_vec(table), Buffer::from_vec(ends.collect()), Buffer::from_vec(blocks.concat())]);
 }
 
-fn views(lengths: impl Iterator<Item = i64>, bytes: Buffer, nulls: Option<NullBuffer>, data_type: &DataType) -> Result<ArrayRef> {
+fn views(
+    lengths: impl Iterator<Item = i64>,
+    bytes: Buffer,
+    nulls: Option<NullBuffer>,
+    data_type: &DataType,
+) -> Result<ArrayRef> {
     let mut offsets = vec![0_i32];
     for length in lengths {
-        let end = i32::try_from(length).ok().filter(|length| *length >= 0).and_then(|length| length.checked_add(offsets[offsets.len() - 1]));
+        let end = i32::try_from(length)
+            .ok()
+            .filter(|length| *length >= 0)
+            .and_then(|length| length.checked_add(offsets[offsets.len() - 1]));
         offsets.push(end.ok_or_else(|| malformed("text length"))?);
     }
     let offsets = OffsetBuffer::new(offsets.into());
     Ok(match data_type {
-        DataType::Utf8View => Arc::new(StringViewArray::from(&StringArray::try_new(offsets, bytes, nulls).map_err(malformed)?)),
+        DataType::Utf8View => {
+            Arc::new(StringViewArray::from(&StringArray::try_new(offsets, bytes, nulls).map_err(malformed)?))
+        }
         _ => Arc::new(BinaryViewArray::from(&BinaryArray::try_new(offsets, bytes, nulls).map_err(malformed)?)),
     })
 }
@@ -165,7 +186,8 @@ impl Strings {
         let ends_fit = block_ends.len() == rows.div_ceil(BLOCK_ROWS)
             && block_ends.is_sorted()
             && block_ends.last().is_none_or(|end| *end <= bytes.len() as u64);
-        let table_fits = table.is_empty() || (table.len() == SYMBOLS * 9 && table[SYMBOLS * 8..].iter().all(|length| *length <= 8));
+        let table_fits =
+            table.is_empty() || (table.len() == SYMBOLS * 9 && table[SYMBOLS * 8..].iter().all(|length| *length <= 8));
         if !ends_fit || !table_fits {
             return Err(malformed("text blocks"));
         }
@@ -202,7 +224,12 @@ impl Strings {
                 bytes = chosen.into();
             }
             let count = lengths.len();
-            parts.push(views(lengths.into_iter(), bytes, nulls.as_ref().map(|nulls| nulls.slice(done, count)), data_type)?);
+            parts.push(views(
+                lengths.into_iter(),
+                bytes,
+                nulls.as_ref().map(|nulls| nulls.slice(done, count)),
+                data_type,
+            )?);
             done += count;
         }
         match parts.as_slice() {

@@ -1,19 +1,24 @@
+//! Blocking work on a few threads.
+
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use tidemill_model::{Cancel, Error, Result};
 
-pub(crate) fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
+pub fn cores() -> usize {
+    // Finding out reads several files.
+    static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    *CORES
 }
 
 /// Runs `work`, and turns a panic into an error.
-pub(crate) fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Error::panic(&*panic)))
 }
 
 /// Maps `items` in order on up to `threads` threads. The first failure cancels the rest.
-pub(crate) fn map<T: Sync, R: Send>(
+pub fn map<T: Sync, R: Send>(
     items: &[T],
     threads: usize,
     cancel: &Cancel,
@@ -22,7 +27,8 @@ pub(crate) fn map<T: Sync, R: Send>(
     let (next, stop) = (AtomicUsize::new(0), cancel.child());
     let (results, failure) = (Mutex::new(Vec::new()), Mutex::new(None));
     let worker = || {
-        let mut tasks = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|at| *at < items.len());
+        let mut tasks =
+            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|at| *at < items.len());
         let outcome = tasks.try_for_each(|at| {
             stop.check()?;
             caught(|| work(&items[at], &stop)).map(|result| results.lock().push((at, result)))

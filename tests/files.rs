@@ -1,0 +1,157 @@
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, Date32Array, Int32Array, RecordBatch, StringArray, StructArray, TimestampNanosecondArray, UInt64Array,
+};
+use parquet::arrow::ArrowWriter;
+use parquet::file::properties::WriterProperties;
+
+use crate::support::*;
+
+fn reading(from: &str, more: &str) -> Project {
+    Project::new(&format!("[sources.files]\nurl = '.'\n[tables.t]\nsource = 'files'\nfrom = '{from}'\n{more}"))
+}
+
+fn csv(content: impl AsRef<[u8]>, more: &str) -> Project {
+    let project = reading("t.csv", more);
+    project.write("t.csv", content);
+    project
+}
+
+fn write_parquet(project: &Project, name: &str, columns: Vec<(&str, ArrayRef)>) {
+    let batch = RecordBatch::try_from_iter(columns).unwrap();
+    let properties = WriterProperties::builder().set_max_row_group_row_count(Some(100)).build();
+    let mut writer =
+        ArrowWriter::try_new(std::fs::File::create(project.path(name)).unwrap(), batch.schema(), Some(properties))
+            .unwrap();
+    writer.write(&batch).unwrap();
+    writer.close().unwrap();
+}
+
+const WINDOW: &str = "[tables.t.incremental]\ncolumn = 'day'\narchive = '1 year'\nrefresh = '5 days'";
+
+#[test]
+fn a_file_as_people_save_it_reads_like_a_clean_one() {
+    let utf16: Vec<u8> = "\u{feff}day\tcity\tamount\n2025-03-14\tKöln\t1234.5\n2025-03-15\tNA\t\n"
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
+    for (content, more) in [
+        ("day,city,amount\n2025-03-14,Köln,1234.5\n2025-03-15,NA,\n".as_bytes(), ""),
+        ("\u{feff}Day;City;Amount\r\n14.03.2025;Köln;1.234,50\r\n;;\r\n15.03.2025;NA;NA".as_bytes(), ""),
+        (
+            "Sales, by city,,\n\nday,city,amount,\n3/14/2025,\"Köln\",\"1,234.50\",\n3/15/2025,NA,N/A,\n\n"
+                .replace("Sales, by city", "Sales")
+                .as_bytes(),
+            "",
+        ),
+        ("day, city, amount\n14 Mar 2025, Köln, 1234.5\n15 Mar 2025, NA, \n".as_bytes(), ""),
+        (b"day,city,amount\n2025-03-14,K\xf6ln,1234.5\n2025-03-15,NA,\n", "encoding = 'windows-1252'"),
+        (&utf16, ""),
+    ] {
+        let project = csv(content, more);
+        project.refresh();
+        assert_eq!(
+            project.rows("SELECT day, city, amount + 0 FROM t"),
+            ["2025-03-14|Köln|1234.5", "2025-03-15|NA|NULL"],
+            "{}",
+            String::from_utf8_lossy(content)
+        );
+    }
+}
+
+#[test]
+fn doubts_and_faults_are_named_with_their_place() {
+    for (content, expected) in [
+        (&b"day\n03/04/2025\n"[..], &["line 2", "03/04/2025", "date_order"][..]),
+        (b"a;b\nx;1.234\n", &["line 2", "1.234", "decimal_mark"]),
+        (b"a,b\n1,2\n3,4,5\n6,7\n", &["t.csv, line 3", "3 field(s)"]),
+        (b"a,b\n1,2\n3\n6,7\n", &["t.csv, line 3", "1 field(s)"]),
+        (b"a,b\n1,\"open\n3,4\n", &["t.csv, line 2", "never closed"]),
+        (b"a,b\n1,2\n3,K\xf6ln\n", &["t.csv, line 3", "encoding"]),
+        (b"a,a\n1,2\n", &["two columns are named `a`"]),
+        (b"", &["t.csv", "no header"]),
+    ] {
+        assert_mentions(csv(content, "").refresh_error(), expected);
+    }
+    assert_mentions(csv("a\n1\nx\n", "types = { a = 'int' }").refresh_error(), &["t.csv, line 3", "`a`", "`x`"]);
+    assert_mentions(csv("day\n2025-03-01\nsoon\n", WINDOW).refresh_error(), &["t.csv, line 3", "`soon`"]);
+    assert_mentions(reading("t*.csv", "").refresh_error(), &["no file matches `t*.csv`"]);
+    let settled = csv("day\n03/04/2025\n", "date_order = 'dmy'");
+    settled.refresh();
+    assert_eq!(settled.rows("SELECT * FROM t"), ["2025-04-03"]);
+}
+
+#[test]
+fn late_text_and_leading_zeros_are_kept() {
+    let project = csv(format!("blank,number,zip\n{}word,1.50x,01234\n", ",1.50,99999\n".repeat(150_000)), "");
+    project.refresh();
+    let rows = rows_of(
+        &project.model(),
+        "SELECT blank, number || '!', zip, count(*) FROM t GROUP BY 1, 2, 3 ORDER BY 4",
+        PLAIN,
+    )
+    .unwrap();
+    assert_eq!(rows, ["word|1.50x!|01234|1", "NULL|1.50!|99999|150000"]);
+}
+
+#[test]
+fn files_are_matched_by_column_name_and_filtered() {
+    let project = reading("t*.csv", "filter = \"x > 1 AND y <> 'draft'\"\ncolumns = ['y']");
+    project.write("t1.csv", "x,y\n1,a\n2,b\n");
+    project.write("t2.csv", "Y,x\ndraft,3\nc,4\n");
+    project.refresh();
+    assert_eq!(project.rows("SELECT * FROM t ORDER BY 1"), ["b", "c"]);
+    project.assert_idle();
+    project.write("t3.csv", "x,z\n5,6\n");
+    assert_mentions(project.refresh_error(), &["t3.csv has no column `y`"]);
+}
+
+#[test]
+fn only_new_and_changed_files_are_read() {
+    let project = reading("t*.csv", WINDOW);
+    (10..=20).for_each(|day| {
+        project.write(&format!("t{day}.csv"), format!("day,amount\n2025-03-{day},1\n2025-03-{day},2\n"))
+    });
+    project.refresh();
+    project.assert_idle();
+    project.set_day("2025-03-21");
+    project.write("t21.csv", "day,amount\n2025-03-21,0.125\n");
+    project.refresh();
+    project.write("t19.csv", "day,amount\n2025-03-19,5\n");
+    std::fs::remove_file(project.path("t18.csv")).unwrap();
+    std::fs::remove_file(project.path("t10.csv")).unwrap();
+    assert_eq!(project.refresh().rows_read, 1);
+    assert_eq!(project.rows("SELECT count(*), sum(amount) FROM t"), ["20|32.125"]);
+}
+
+#[test]
+fn parquet_types_windows_and_damage() {
+    let project = reading("*.parquet", WINDOW);
+    let rows = || 0..445;
+    let nested =
+        StructArray::try_from(vec![("n", Arc::new(Int32Array::from_iter_values(rows())) as ArrayRef)]).unwrap();
+    write_parquet(
+        &project,
+        "t.parquet",
+        vec![
+            ("day", Arc::new(Date32Array::from_iter_values(rows().map(|row| day("2024-01-01").to_epoch_days() + row)))),
+            ("big", Arc::new(UInt64Array::from_iter_values(rows().map(|_| u64::MAX)))),
+            ("at", Arc::new(TimestampNanosecondArray::from_iter_values(rows().map(|_| -1)).with_timezone("+02:00"))),
+            ("name", Arc::new(StringArray::from_iter_values(rows().map(|row| format!("n{row}"))))),
+            ("nested", Arc::new(nested)),
+        ],
+    );
+    assert_eq!(project.refresh().rows_read, 445);
+    project.assert_idle();
+    assert!(project.filled_partitions().starts_with("2024:366 2025-01:31 2025-02:28 2025-03-01:1"));
+    assert_eq!(
+        project.rows("SELECT * FROM t WHERE name = 'n1'"),
+        ["2024-01-02|18446744073709551615|1969-12-31 23:59:59.999999+00|n1|{\"n\":1}"]
+    );
+
+    let whole = std::fs::read(project.path("t.parquet")).unwrap();
+    project.write("t.parquet", &whole[..whole.len() / 2]);
+    assert_mentions(project.refresh_error(), &["t.parquet"]);
+    assert_eq!(project.rows("SELECT count(*) FROM t"), ["445"]);
+}

@@ -1,0 +1,15 @@
+//! Every integration test, in one binary, since each binary that links DataFusion takes long to build.
+
+mod command_line;
+mod files;
+mod hybrid;
+mod postgres_source;
+mod random_queries;
+mod random_refreshes;
+mod refresh_faults;
+mod rolling_window;
+mod sql_answers;
+mod sqlite_source;
+mod store;
+mod support;
+mod watermarks;

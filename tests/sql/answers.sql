@@ -1,0 +1,50 @@
+-- Each line runs on PostgreSQL and on tidemill, with the encoded operator and without, and all must agree.
+
+-- Numbers
+SELECT 0.1 + 0.2, 0.1 + 0.2 = 0.3, 1.0 / 3, 7 / 2, -7 % 3, 100.0 * 1 / 30000, 1e300 > 1
+SELECT CAST(2.5 AS int), CAST(-2.5 AS int), CAST(2.5::float8 AS int), CAST(3.5::float8 AS int), round(2.345, 2)
+SELECT sum(small), avg(big), sum(big::numeric(30, 0)), min(small + 1::bigint), max(big - 1) FROM edges
+SELECT count(*) FROM edges WHERE tiny > 0.0 AND vast > 0.5 AND tiny BETWEEN 0.0 AND 0.1 AND coalesce(vast, 0.5) > 1
+SELECT sum(amount) / count(*), avg(amount), avg(quantity), sum(amount * quantity), sum(amount * (1 - 0.05)), sum(weight), avg(weight) FROM orders
+SELECT sum(CASE WHEN quantity <> 0 THEN amount / quantity END), sum(100 / quantity) FILTER (WHERE quantity > 0) FROM orders
+SELECT id, sum(quantity) OVER (ORDER BY id ROWS 2 PRECEDING), avg(amount) OVER (PARTITION BY mode) FROM orders WHERE id < 30
+
+-- Time
+SELECT never, last, never > now(), never > '2025-01-01', last > TIMESTAMP '2025-01-01 10:00', date_trunc('month', last)::date, last::timestamp FROM edges
+SELECT TIMESTAMP '9999-12-31 12:00', '9999-12-31'::timestamp - INTERVAL '1 day', extract(year FROM TIMESTAMP '9999-12-31')
+SELECT TIMESTAMP '2024-07-01 12:00' AT TIME ZONE 'America/New_York', TIMESTAMPTZ '2024-07-01 12:00Z' AT TIME ZONE 'Asia/Tokyo'
+SELECT TIMESTAMP '2024-03-31 02:30' AT TIME ZONE 'Europe/Berlin', TIMESTAMP '2024-10-27 02:30'::timestamptz, TIMESTAMPTZ '2024-07-01 12:00'
+SELECT at, at::timestamp, at::date, wall::timestamptz, at AT TIME ZONE 'UTC', at > wall FROM orders WHERE id % 50 = 0
+SELECT date_trunc('month', at), count(*) FROM orders GROUP BY 1
+SELECT at::date, extract(hour FROM at), count(*) FROM orders WHERE at < '2024-04-03' GROUP BY 1, 2
+SELECT extract(year FROM wall), extract(dow FROM day), date_trunc('week', wall), sum(amount) FROM orders GROUP BY 1, 2, 3
+SELECT (at AT TIME ZONE 'Asia/Kolkata')::date, count(*) FROM orders GROUP BY 1
+SELECT count(*) FROM orders WHERE at >= DATE '2024-06-01' AND wall < DATE '2024-07-01' AND day + 1 > '2024-06-05'
+SELECT max(day) - min(day), min(at), max(wall) FROM orders
+
+-- Groups
+SELECT mode, paid, count(*), count(amount), count(mode), min(amount), max(day), min(weight), max(code) FROM orders GROUP BY 1, 2
+SELECT store_id, count(DISTINCT mode), count(DISTINCT amount), count(DISTINCT weight), sum(DISTINCT quantity) FROM orders GROUP BY 1
+SELECT mode, count(DISTINCT store_id), count(DISTINCT at), count(DISTINCT code || mode) FROM orders GROUP BY 1
+SELECT mode, paid, grouping(mode, paid), sum(amount), avg(quantity), count(DISTINCT store_id) FROM orders GROUP BY CUBE (mode, paid)
+SELECT count(*), sum(amount), min(mode), avg(amount), count(DISTINCT mode) FROM orders WHERE id < 0
+SELECT mode, count(*) FROM orders WHERE id < 0 GROUP BY 1
+SELECT weight, mode || code, count(*) FROM orders GROUP BY 1, 2 HAVING count(*) > 0
+SELECT quantity * store_id, sum(-amount) FROM orders WHERE mode IS DISTINCT FROM 'air' AND NOT paid GROUP BY 1
+
+-- Joins
+SELECT region, city, sum(amount * area) FROM orders JOIN stores USING (store_id) JOIN regions USING (region_id) GROUP BY 1, 2
+SELECT coalesce(region, 'none'), count(*), count(city) FROM orders o LEFT JOIN stores s ON o.code = s.code LEFT JOIN regions USING (region_id) GROUP BY 1
+SELECT city, count(*) FROM orders o LEFT JOIN stores s ON o.store_id = s.store_id AND s.area > 20 WHERE city IS NULL OR amount > 50 GROUP BY 1
+SELECT flag, count(*) FROM orders LEFT JOIN (SELECT store_id, 1 AS flag FROM stores) s USING (store_id) GROUP BY 1
+SELECT count(*) FROM orders o JOIN stores s ON o.store_id = s.store_id AND o.code = s.code AND o.amount > s.area
+SELECT city, count(id) FROM stores LEFT JOIN orders USING (store_id) GROUP BY 1
+SELECT count(*) FROM orders JOIN stores ON quantity = region_id
+SELECT count(*) FROM orders WHERE store_id IN (SELECT store_id FROM stores WHERE city > 'city 3')
+SELECT count(*) FROM orders WHERE store_id NOT IN (SELECT store_id FROM stores WHERE area > 9)
+SELECT count(*) FROM orders WHERE store_id NOT IN (SELECT region_id FROM stores)
+SELECT count(*) FROM orders WHERE store_id NOT IN (SELECT region_id FROM stores WHERE area < 0)
+SELECT count(*) FROM orders o WHERE NOT EXISTS (SELECT 1 FROM stores s WHERE s.store_id = o.store_id)
+SELECT id, city, total FROM orders JOIN stores USING (store_id) JOIN (SELECT store_id, sum(amount) AS total FROM orders GROUP BY 1) t USING (store_id) WHERE id < 99
+SELECT id FROM orders WHERE amount > (SELECT avg(amount) * 1.9 FROM orders) ORDER BY amount DESC, id LIMIT 7
+WITH RECURSIVE chain AS (SELECT 1::bigint AS n UNION ALL SELECT id + 1 FROM chain JOIN orders ON id = n WHERE n < 5) SELECT * FROM chain
