@@ -80,7 +80,7 @@ fn partitions_history_rollback_and_bench() {
         stdout(&mut project.command("history model.toml --format csv")),
         &["1,refresh,succeeded", "2,rollback,failed", "4,rollback,succeeded"],
     );
-    project.write("queries.sql", "-- all\nSELECT * FROM t;\n\n-- one\nSELECT count(*)\n-- of everything\nFROM t");
+    project.write("queries.sql", "-- all\nSELECT * FROM t\n\n-- one\nSELECT count(*)\n-- of everything\nFROM t");
     let bench = stdout(&mut project.command("bench model.toml queries.sql --no-cache --clients 2 --format csv"));
     let ends = |line: &str| (line.split(',').next().unwrap().to_owned(), line.rsplit(',').next().unwrap().to_owned());
     assert!(bench.starts_with("name,median_ms,p95_ms,row_count\n"));

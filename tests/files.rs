@@ -155,3 +155,14 @@ fn parquet_types_windows_and_damage() {
     assert_mentions(project.refresh_error(), &["t.parquet"]);
     assert_eq!(project.rows("SELECT count(*) FROM t"), ["445"]);
 }
+
+#[test]
+fn stored_dates_keep_their_day_when_instants_join_them() {
+    let project = reading("t*.csv", WINDOW);
+    project.edit_model("[sources", "time_zone = 'America/New_York'\n[sources");
+    project.write("t1.csv", "day\n2025-01-01\n");
+    project.refresh();
+    project.write("t2.csv", "day\n2025-03-19T10:00:00Z\n");
+    project.refresh();
+    assert_eq!(project.rows("SELECT * FROM t ORDER BY 1"), ["2025-01-01 00:00:00-05", "2025-03-19 06:00:00-04"]);
+}

@@ -81,6 +81,8 @@ fn a_query_that_excludes_the_live_range_never_contacts_the_source() {
         "extract(year FROM day) = 2024",
         "date_trunc('month', day) <= '2025-02-01'",
         "day IN (SELECT date FROM calendar WHERE year = 2024)",
+        "day <= (SELECT max(date) FROM calendar WHERE year = 2024)",
+        "EXISTS (SELECT 1 FROM calendar WHERE year = 2024 AND month = 5 AND day BETWEEN date - 1 AND date)",
         "day < current_date - INTERVAL '10 years'",
     ] {
         project.assert_same(&database, &format!("SELECT count(*), sum(amount) FROM sales WHERE {condition}"));

@@ -284,7 +284,7 @@ fn purged_source() {
     project.refresh();
     let error = project.model().refresh(&load(Load::Full)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::WouldLoseArchive);
-    assert_mentions(error, &["sales", "1820 archived rows", "2024 from 3660 to 1840", "--discard-archive"]);
+    assert_mentions(error, &["sales", "1820 archived rows", "1820 of the 3660 in 2024", "--discard-archive"]);
 
     let verified = project.model().verify(true, &RefreshOptions::default()).unwrap().findings;
     assert_eq!((verified[0].status, verified[0].extra_rows), (Status::Purged, 1820));
@@ -311,6 +311,60 @@ fn reused_keys() {
         assert_mentions(project.refresh_error(), &["40 archived rows", "reuse", "--discard-archive"]);
         assert_eq!(project.rows("SELECT count(*) FROM sales"), ["4450"]);
     }
+}
+
+#[test]
+fn keys_reused_after_a_partial_purge() {
+    let (database, project) = detecting();
+    database.run("UPDATE sales SET day = '2025-03-19', updated_at = clock_timestamp() WHERE day = '2025-03-02'");
+    refresh_and_compare(&database, &project);
+    database.run("DELETE FROM sales WHERE id <= 2500; INSERT INTO sales SELECT n, '2025-03-20', 1, 'anew', clock_timestamp() FROM generate_series(1, 140) n");
+    assert_mentions(project.refresh_error(), &["140 archived rows", "reuse"]);
+}
+
+#[test]
+fn new_rows_do_not_make_up_for_purged_ones() {
+    for table in [windowed_sales(""), WATERMARKED.to_owned()] {
+        let database = sales_database();
+        let project = Project::on(&database, &table);
+        project.refresh();
+        database.run("UPDATE sales SET id = id + 9000 WHERE id <= 5");
+        assert_mentions(
+            project.model().verify(true, &RefreshOptions::default()).unwrap_err(),
+            &["5 archived rows would be lost"],
+        );
+    }
+}
+
+#[test]
+fn a_key_that_holds_null_is_followed_too() {
+    let database = sales_database();
+    database.run("UPDATE sales SET note = NULL WHERE id = 4440");
+    let project = Project::on(&database, &windowed_sales("").replace("from =", "key = ['id', 'note']\nfrom ="));
+    project.refresh();
+    database.run("UPDATE sales SET day = '2024-06-01' WHERE id IN (4440, 4441)");
+    refresh_and_compare(&database, &project);
+}
+
+#[test]
+fn turning_detection_on_catches_up_with_the_archive() {
+    let database = sales_database();
+    let project = Project::on(&database, &windowed_sales("# here"));
+    project.refresh();
+    database.run("UPDATE sales SET amount = 0 WHERE id = 5");
+    project.edit_model("# here", DETECT);
+    refresh_and_compare(&database, &project);
+    project.assert_idle();
+}
+
+#[test]
+fn rows_outside_the_window_do_not_make_an_archive_edit_dear() {
+    let database = sales_database();
+    database.run("ALTER TABLE sales ADD version serial; UPDATE sales SET day = '2001-01-01' WHERE id = 1");
+    let project = Project::on(&database, &windowed_sales("detect_changes = 'version'"));
+    project.refresh();
+    database.run("UPDATE sales SET amount = 0, version = DEFAULT WHERE id = 5");
+    assert_eq!(project.refresh().rows_read, 1);
 }
 
 #[test]

@@ -67,7 +67,7 @@ fn a_range_is_a_sample_at_first_and_a_reload_later() {
     project.refresh_with(&range("2025-02-10", "2025-03-02"));
     assert_eq!(project.filled_partitions(), "2025-02:280 2025-03-01:10");
     database.run("UPDATE sales SET amount = 0, updated_at = clock_timestamp() WHERE day = '2025-02-03'");
-    assert_eq!(project.refresh().rows_read, 4450 - 290 + 10);
+    assert_eq!(project.refresh().rows_read, 4450 - 290 + 10 + 140);
     project.assert_same(&database, ALL_SALES);
 
     database.run("UPDATE sales SET amount = 1 WHERE day = '2025-01-05'; UPDATE sales SET amount = 2, updated_at = clock_timestamp() WHERE id IN (1, 4450)");
@@ -118,6 +118,19 @@ fn a_changed_policy_keeps_every_row() {
         project.refresh();
         project.assert_same(&database, ALL_SALES);
     }
+}
+
+#[test]
+fn a_finer_archive_keeps_the_periods_that_are_stored() {
+    let database = sales_database();
+    let project = Project::on(&database, &windowed_sales(""));
+    project.refresh();
+    database.run("DELETE FROM sales WHERE id < 2000");
+    project.edit_model("1 year", "12 months");
+    assert_eq!(project.refresh().rows_read, 50);
+    assert!(project.filled_partitions().starts_with("2024:3660 2025-01:310"));
+    project.edit_model("refresh =", "real_time = true\nrefresh =");
+    assert_mentions(project.model().refresh(&range("2025-01-01", "2025-01-02")).unwrap_err(), &["without --range"]);
 }
 
 #[test]

@@ -36,6 +36,12 @@ fn answers_are_postgresql_s() {
 }
 
 #[test]
+fn a_join_key_is_not_computed_for_rows_that_were_filtered_out() {
+    let (database, project) = loaded();
+    project.assert_same(&database, "SELECT id FROM orders o LEFT JOIN stores s ON 40 / o.quantity = s.store_id WHERE o.quantity <> 0 AND city IS NULL");
+}
+
+#[test]
 fn nothing_wraps() {
     let (_database, project) = loaded();
     for sql in [
@@ -71,6 +77,9 @@ fn queries_only_read_and_bad_ones_are_refused() {
         ("SELECT 1; SELECT 2".to_owned(), "one SQL statement"),
         ("SELECT * FROM order".to_owned(), "did you mean `orders`"),
         ("SELECT amout FROM orders".to_owned(), "amout"),
+        ("SELECT 2 ^ 10".to_owned(), "power(a, b)"),
+        ("SELECT 'a' SIMILAR TO 'a%'".to_owned(), "not supported"),
+        ("SELECT 1 EXCEPT ALL SELECT 1".to_owned(), "not supported"),
         ("SELECT 1 / 0".to_owned(), "zero"),
         (format!("SELECT 1{}", " + 1".repeat(100_000)), "too deep"),
         (format!("SELECT {}1{}", "(".repeat(5000), ")".repeat(5000)), "too deep"),

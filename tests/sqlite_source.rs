@@ -73,3 +73,23 @@ fn a_value_of_the_wrong_kind_is_named() {
     std::fs::remove_file(project.path("shop.db")).unwrap();
     assert_mentions(project.refresh_error(), &["shop.db"]);
 }
+
+#[test]
+fn integers_are_compared_as_integers_however_they_are_stored() {
+    let (source, project) = sqlite(
+        "CREATE TABLE t (id TEXT, zip); INSERT INTO t VALUES ('8', 12345), ('9', 12345)",
+        "[tables.t]\nsource = 'db'\nfrom = 't'\nwatermark = 'id'\nlookback = '0 seconds'\ntypes = { id = 'bigint' }",
+    );
+    project.refresh();
+    project.assert_idle();
+    source.execute_batch("INSERT INTO t VALUES ('10', '01234')").unwrap();
+    project.refresh();
+    assert_eq!(project.rows("SELECT * FROM t WHERE id > 8 ORDER BY 1"), ["9|12345", "10|01234"]);
+
+    let (_, project) = sqlite(
+        "CREATE TABLE sales (day INTEGER); INSERT INTO sales VALUES (20250301), ('')",
+        &windowed_sales("complete_periods_only = true"),
+    );
+    project.refresh();
+    assert_eq!(project.filled_partitions(), "2025-03-01:1 undated:1");
+}

@@ -63,7 +63,7 @@ fn a_version_a_day_is_kept_for_a_week_and_can_be_restored() {
         write_both(&project, value, 3);
         project.refresh();
     }
-    assert_eq!(project.stored_files("versions").len(), 9);
+    assert_eq!(project.stored_files("versions").len(), 10);
     let (model, options) = (project.model(), RefreshOptions::default());
     let rolled_back = |to| {
         model.rollback(to, &options).map(|done| {
@@ -146,20 +146,19 @@ fn a_damaged_or_newer_manifest_is_refused() {
 #[test]
 fn past_the_memory_limit_a_query_spills_or_fails_cleanly() {
     let project = with_version(1, 300_000);
-    let model = project
-        .open_with(StoreOptions {
-            query_memory_bytes: Some(24 << 20),
+    let run = |megabytes: usize, sql| {
+        let options = StoreOptions {
+            query_memory_bytes: Some(megabytes << 20),
             query_threads: Some(1),
             ..StoreOptions::default()
-        })
-        .unwrap();
-    let run = |sql| rows_of(&model, sql, QueryOptions::default());
-    assert_eq!(
-        run("SELECT count(*), sum(n) FROM (SELECT text || row AS name, count(*) AS n, max(row) FROM a GROUP BY 1)")
-            .unwrap(),
-        ["300000|300000"]
-    );
-    assert_mentions(run("SELECT array_agg(repeat(text, 50)) FROM a").unwrap_err(), &["more memory"]);
+        };
+        rows_of(&project.open_with(options).unwrap(), sql, QueryOptions::default())
+    };
+    let groups =
+        "SELECT count(*), sum(n) FROM (SELECT text || '/' || row AS name, count(*) AS n, max(row) FROM a GROUP BY 1)";
+    assert_eq!(run(16, groups).unwrap(), ["300000|300000"]);
+    assert_eq!(run(16, "SELECT repeat(text, 9) FROM a ORDER BY 1").unwrap().len(), 300_000);
+    assert_mentions(run(1, "SELECT count(*) FROM a JOIN b USING (text)").unwrap_err(), &["more memory"]);
 }
 
 #[test]

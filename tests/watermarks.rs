@@ -83,3 +83,11 @@ fn many_small_refreshes_leave_the_table_as_small_as_a_fresh_load() {
     fresh.refresh();
     assert!(bytes(&project) <= 1.2 * bytes(&fresh), "{} against {}", bytes(&project), bytes(&fresh));
 }
+
+#[test]
+fn without_a_key_an_edit_replaces_and_a_purge_does_not() {
+    let (database, project) = by("day", "", "key = []");
+    database.run("UPDATE sales SET amount = -1 WHERE id = 5; DELETE FROM sales WHERE id = 15");
+    project.refresh();
+    assert_eq!(project.rows("SELECT count(*), min(amount) FROM sales"), ["4450|-1"]);
+}

@@ -61,6 +61,7 @@ pub enum Command {
         /// The model file
         model: PathBuf,
         /// One statement [default: an interactive shell, or the statements on standard input]
+        #[arg(allow_hyphen_values = true)]
         sql: Option<String>,
         #[command(flatten)]
         running: Running,

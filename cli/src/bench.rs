@@ -6,6 +6,9 @@ use std::time::Instant;
 use arrow::array::RecordBatch;
 use futures::TryStreamExt;
 use futures::future::try_join_all;
+use sqlparser::dialect::GenericDialect;
+use sqlparser::keywords::Keyword;
+use sqlparser::parser::Parser;
 use tidemill::{Model, QueryOptions};
 
 use crate::output::Format;
@@ -19,11 +22,27 @@ struct Query {
     milliseconds: Vec<f64>,
 }
 
+/// A query needs no semicolon: a comment line ends it, if it is whole and another begins.
+fn split_at_names(text: &str) -> Vec<String> {
+    let is_whole = |text: &str| Parser::parse_sql(&GenericDialect, text).is_ok_and(|statements| statements.len() == 1);
+    let starts_query = |text: &str| {
+        Parser::new(&GenericDialect)
+            .try_with_sql(text)
+            .is_ok_and(|mut parser| parser.parse_one_of_keywords(&[Keyword::SELECT, Keyword::WITH]).is_some())
+    };
+    let (mut queries, mut start) = (Vec::new(), 0);
+    for (at, _) in text.match_indices("\n--") {
+        if is_whole(&text[start..at]) && starts_query(&text[at..]) {
+            queries.push(text[std::mem::replace(&mut start, at)..at].to_owned());
+        }
+    }
+    queries.push(text[start..].to_owned());
+    queries
+}
+
 /// A query's name is the last comment line before it.
 fn read_queries(file: &Path) -> Result<Vec<Query>> {
     let text = std::fs::read_to_string(file).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
-    // Without semicolons, the names alone divide the queries.
-    let text = if statements::split(&text).0.is_empty() { text.replace("\n--", "\n;--") } else { text };
     let query = |sql: String| {
         let heading = sql
             .lines()
@@ -35,7 +54,8 @@ fn read_queries(file: &Path) -> Result<Vec<Query>> {
             .ok_or_else(|| format!("{}: no `-- name` line comes before `{:.60}`", file.display(), sql.trim()))?;
         Ok(Query { name: name.trim().to_owned(), sql, rows: 0, milliseconds: Vec::new() })
     };
-    let queries = statements::all(&text).into_iter().map(query).collect::<Result<Vec<_>>>()?;
+    let queries =
+        statements::all(&text).iter().flat_map(|text| split_at_names(text)).map(query).collect::<Result<Vec<_>>>()?;
     if queries.is_empty() { Err(format!("{} holds no query", file.display()).into()) } else { Ok(queries) }
 }
 

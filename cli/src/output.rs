@@ -3,9 +3,9 @@
 use std::io::{BufWriter, Stdout, Write};
 
 use arrow::array::{Array, RecordBatch};
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{FieldRef, SchemaRef};
 use arrow::json::writer::{EncoderOptions, make_encoder};
-use arrow::util::display::{ArrayFormatter, FormatOptions};
+use arrow::util::display::{ArrayFormatter, DurationFormat, FormatOptions};
 use comfy_table::{CellAlignment, Table};
 use futures::StreamExt;
 use tidemill::Rows;
@@ -78,7 +78,10 @@ impl Printer {
     }
 
     fn batch(&mut self, batch: &RecordBatch) -> Result {
-        let options = FormatOptions::new().with_display_error(false).with_null("NULL");
+        let options = FormatOptions::new()
+            .with_display_error(false)
+            .with_null("NULL")
+            .with_duration_format(DurationFormat::Pretty);
         let texts = batch
             .columns()
             .iter()
@@ -130,10 +133,16 @@ impl Printer {
             .zip(batch.columns())
             .map(|(field, array)| make_encoder(field, array, &options))
             .collect::<std::result::Result<Vec<_>, _>>()?;
-        let names = fields
+        // Most parsers keep only one of two equal keys.
+        let key = |(at, field): (usize, &FieldRef)| match fields[..at]
             .iter()
-            .map(|field| serde_json::to_string(field.name()))
-            .collect::<std::result::Result<Vec<_>, _>>()?;
+            .filter(|other| other.name() == field.name())
+            .count()
+        {
+            0 => serde_json::to_string(field.name()),
+            earlier => serde_json::to_string(&format!("{}:{earlier}", field.name())),
+        };
+        let names = fields.iter().enumerate().map(key).collect::<std::result::Result<Vec<_>, _>>()?;
         for row in 0..batch.num_rows() {
             line.clear();
             line.extend(if self.rows + row == 0 { &b"[\n{"[..] } else { b",\n{" });

@@ -59,6 +59,9 @@ impl SourceKind {
         match url.split_once("://").map(|(scheme, _)| scheme) {
             _ if url.starts_with("sqlite:") => Ok(Self::Sqlite),
             Some("postgres" | "postgresql") => Ok(Self::Postgres),
+            None if url.contains("password=") || url.contains("host=") => {
+                Err("write the connection as a URL, like postgres://USER@HOST/DATABASE".to_owned())
+            }
             Some("file") | None => Ok(Self::Files),
             Some(scheme) => {
                 Err(format!("`{scheme}://` sources are not supported; use postgres://, sqlite:PATH or a folder"))

@@ -47,7 +47,8 @@ fn located(text: &str, origin: &str, offset: usize, message: &str) -> Error {
     let line = text.lines().nth(number - 1).unwrap_or_default().trim();
     let may_hold_secret = line.to_lowercase().contains("pass") || line.contains("://");
     let shown: String = match line.split_once('=') {
-        Some((key, _)) if may_hold_secret => format!("{key}= …"),
+        Some((key, _)) if may_hold_secret => format!("{}= …", key.split([':', '"']).next().unwrap_or_default()),
+        None if may_hold_secret => "…".to_owned(),
         _ => line.chars().take(160).collect(),
     };
     Error::model(format!("{origin}, line {number}: {message}\n  {number} | {shown}"))

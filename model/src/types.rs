@@ -73,6 +73,7 @@ impl ColumnType {
             (Self::List(a), Self::List(b)) => Self::List(Box::new(a.widen(b))),
             (Self::Date, Self::Timestamp | Self::TimestampTz) => other.clone(),
             (Self::Timestamp | Self::TimestampTz, Self::Date) => self.clone(),
+            _ if self.is_moment() && other.is_moment() => Self::TimestampTz,
             _ if self.is_integer() && other.is_integer() => Self::BigInt,
             (Self::Double, exact) | (exact, Self::Double) if digits(exact).is_some() || *exact == Self::Real => {
                 Self::Double

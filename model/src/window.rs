@@ -79,8 +79,9 @@ impl Window {
         }
     }
 
-    /// The partitions, in order. The dated ones tile `archive_start..import_end`.
-    pub fn layout(&self) -> Vec<Span> {
+    /// The partitions, in order. The dated ones tile `archive_start..import_end`. Where `stored`, which is in order,
+    /// has a longer archived period from an earlier policy, that stays whole until all of it is dropped.
+    pub fn layout(&self, stored: &[Span]) -> Vec<Span> {
         let mut spans = Vec::new();
         let mut start = self.archive_start;
         while start < self.import_end {
@@ -90,6 +91,12 @@ impl Window {
                 .map(|grain| grain.period(start))
                 .find(|period| period.start == start && period.end <= self.refresh_start);
             let period = merged.unwrap_or_else(|| self.refresh_grain.period(start));
+            let holder =
+                stored[..stored.partition_point(|span| matches!(span, Span::Dates(own) if own.start <= start))].last();
+            let period = holder
+                .filter(|span| self.is_archive(span) && span.contains(&Span::Dates(period)))
+                .and_then(Span::dates)
+                .unwrap_or(period);
             spans.push(Span::Dates(period));
             start = period.end;
         }
@@ -106,7 +113,7 @@ impl Window {
     /// that fits inside a partition of the layout, and the gaps between them. `stored` is in order.
     pub fn pieces(&self, stored: &[Span]) -> Vec<Span> {
         let mut pieces = Vec::new();
-        for target in self.layout() {
+        for target in self.layout(stored) {
             let Span::Dates(DateRange { mut start, end }) = target else {
                 pieces.push(target);
                 continue;
@@ -139,19 +146,19 @@ mod tests {
     #[test]
     fn the_worked_example() {
         let window = window("3 years", "1 day", "", "2021-02-02");
-        assert_eq!(names(&window.layout()), "2018 2019 2020 2021-01 2021-02-01 2021-02-02 future undated");
-        assert_eq!(window.layout().iter().filter(|span| window.is_archive(span)).count(), 5);
+        assert_eq!(names(&window.layout(&[])), "2018 2019 2020 2021-01 2021-02-01 2021-02-02 future undated");
+        assert_eq!(window.layout(&[]).iter().filter(|span| window.is_archive(span)).count(), 5);
     }
 
     #[test]
     fn complete_periods_end_before_today() {
         let window = window("2 quarters", "2 months", "complete_periods_only = true", "2021-07-15");
-        assert_eq!(names(&window.layout()), "2020-Q4 2021-Q1 2021-04 2021-05 2021-06 undated");
+        assert_eq!(names(&window.layout(&[])), "2020-Q4 2021-Q1 2021-04 2021-05 2021-06 undated");
     }
 
     #[test]
     fn an_outage_leaves_no_gap() {
-        let before = window("1 year", "2 days", "", "2021-01-02").layout();
+        let before = window("1 year", "2 days", "", "2021-01-02").layout(&[]);
         let pieces = window("1 year", "2 days", "", "2021-02-02").pieces(&before);
         assert_eq!(
             names(&pieces),

@@ -74,7 +74,8 @@ impl Work<'_> {
     /// `base` with the columns and the key that the table has now.
     pub fn conformed(&self, base: &Table) -> Result<Table> {
         let mut table = Table { columns: self.table.columns.clone(), key: self.table.key.clone(), ..base.clone() };
-        let stored = Stored::new(&self.writer.files, &base.columns).cast_to(&table.columns);
+        let stored = Stored::new(&self.writer.files, &base.columns)
+            .cast_to(&table.columns, table.source_zone.unwrap_or(table.model_zone));
         if stored.schema != self.stored.schema || base.key != table.key {
             for partition in &mut table.partitions {
                 self.options.cancel.check()?;

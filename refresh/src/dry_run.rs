@@ -109,7 +109,7 @@ fn steps(Prepared { plan, relation, axis, stamp }: &Prepared<'_>) -> Result<Vec<
         push(
             "merge",
             "the whole period is archive",
-            &window.layout().into_iter().filter(|span| parts(span) > 1).collect::<Vec<_>>(),
+            &plan.layout().into_iter().filter(|span| parts(span) > 1).collect::<Vec<_>>(),
             None,
         );
         let stored = plan.previous.iter().flat_map(|previous| &previous.partitions).map(|partition| partition.span);

@@ -1,6 +1,6 @@
 //! Changing single rows: old copies are marked deleted, and new ones go to small segments of their own.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use arrow::array::RecordBatch;
 use tidemill_model::{Apply, Result};
@@ -118,8 +118,8 @@ impl Work<'_> {
         Ok(left_out)
     }
 
-    /// Without a key: adds the source's rows within `marks` that are not stored yet, twin for twin. A stored row
-    /// that the source lacks goes if other rows with its mark remain, and is else taken for purged and kept.
+    /// Without a key: adds the source's rows within `marks` that are not stored yet, twin for twin. Stored rows that
+    /// the source lacks were edited if as many rows with their mark are new, and go; else they were purged, and stay.
     /// Returns whether such a removal was left out.
     pub fn fetch_and_match(&mut self, marks: &Ranges, apply: Apply) -> Result<bool> {
         let columns = self.stored.all_columns();
@@ -134,19 +134,26 @@ impl Work<'_> {
                 Ok(())
             })?;
         }
-        let mut absent: HashSet<i64> = unmatched.values().flatten().filter_map(|(_, mark)| *mark).collect();
+        // For each mark that is stored, the rows that were added less those that the source lacks.
+        let mut balances: HashMap<i64, i64> =
+            unmatched.values().flatten().filter_map(|(_, mark)| Some(((*mark)?, 0))).collect();
         let router = self.router();
         let mut writer = SegmentWriter::new(self.writer, &[], &router);
         self.fetch(&Read::new(columns, marks.predicate()), &self.options.cancel, |batch| {
-            for mark in optional_ints(batch.column(marks.column))?.flatten() {
-                absent.remove(&mark);
-            }
             let is_new =
                 row_ids(batch.columns())?.into_iter().map(|id| unmatched.get_mut(&id).and_then(Vec::pop).is_none());
-            writer.push(keep_rows(&batch, is_new)?)
+            let new = keep_rows(&batch, is_new)?;
+            optional_ints(new.column(marks.column))?
+                .flatten()
+                .for_each(|mark| _ = balances.entry(mark).and_modify(|balance| *balance += 1));
+            writer.push(new)
         })?;
-        let stale =
-            unmatched.into_values().flatten().filter(|(_, mark)| mark.is_none_or(|mark| !absent.contains(&mark)));
+        unmatched
+            .values()
+            .flatten()
+            .filter_map(|(_, mark)| *mark)
+            .for_each(|mark| *balances.entry(mark).or_default() -= 1);
+        let stale = unmatched.into_values().flatten().filter(|(_, mark)| mark.is_none_or(|mark| balances[&mark] >= 0));
         let mut stale: Vec<Place> = stale.map(|(place, _)| place).collect();
         stale.sort_unstable();
         if apply == Apply::AddAndUpdate {

@@ -3,9 +3,10 @@
 use tidemill_model::calendar::DateRange;
 use tidemill_model::window::Span;
 use tidemill_model::{ArchiveDeletes, Error, ErrorKind, Result, find_column};
-use tidemill_sources::Probe;
+
 use tidemill_storage::manifest::{Partition, Table};
 
+use crate::keys::{Keys, namesake};
 use crate::plan::Treatment;
 use crate::ranges::Axis;
 use crate::stored::Stored;
@@ -57,96 +58,113 @@ impl Work<'_> {
         check_drop(previous, window.archive_start, rows, &format!("starting the archive at {}", window.archive_start))
     }
 
+    /// The keys that a reloaded partition had, and that the table now has nowhere.
+    fn lost_keys(&self, previous: &Table, old: &Partition) -> Result<u64> {
+        let key = |table: &Table| {
+            table.key.iter().map(|column| (*column, table.columns[*column].clone())).collect::<Vec<_>>()
+        };
+        if self.table.key.is_empty() || key(previous) != key(&self.table) {
+            return Ok(0);
+        }
+        let Some(gone) = Keys::of(&self.keys_beyond(&old.segments, namesake(&self.table.partitions, old))?)? else {
+            return Ok(0);
+        };
+        Ok(gone.ids.len().saturating_sub(self.locate(&gone, |_| true)?.len()) as u64)
+    }
+
+    /// The rows that an archived partition had, and those that the table now has for its days.
+    fn counts(&self, previous: &Table, old: &Partition) -> Result<(u64, u64)> {
+        let alike = |axis: &Axis| {
+            let was = &axis.columns[axis.column];
+            let column = find_column(&self.table.columns, &was.name).ok()?;
+            let kind = &self.table.columns[column].kind;
+            let is_alike = (kind.is_moment() && was.kind.is_moment()) || (kind.is_integer() && was.kind.is_integer());
+            is_alike.then(|| Axis { columns: self.table.columns.clone(), column, zone: axis.zone })
+        };
+        let axes = self.previous_axis(previous).and_then(|axis| Some((alike(&axis)?, axis)));
+        let (Span::Dates(mut days), Some((new_axis, old_axis))) = (old.span, axes) else {
+            // Without days to go by, a shortfall of the whole table is laid to each partition in turn.
+            let archive: u64 = archived(previous).map(Partition::rows).sum::<u64>().max(old.rows());
+            return Ok((old.rows(), old.rows().saturating_sub(archive.saturating_sub(self.table.rows()))));
+        };
+        days.start = days.start.max(self.plan.window.map_or(days.start, |window| window.archive_start));
+        let before = Stored::new(&self.writer.files, &previous.columns)
+            .count(&old.segments, &old_axis.ranges(&[Span::Dates(days)]))?;
+        Ok((before, self.stored.count(self.table.segments(), &new_axis.ranges(&[Span::Dates(days)]))?))
+    }
+
     /// Stops if the table, as it now is, lacks archived rows that it had.
     pub fn guard_archive(&self) -> Result<()> {
         let Some(previous) = self.plan.previous.filter(|_| !self.options.discard_archive) else { return Ok(()) };
-        if self.plan.partial.is_some()
-            && self.plan.definition.watermark.is_some()
-            && self.table.rows() < previous.rows()
-        {
-            return Err(stop(format!(
-                "reloading it would leave {} of its {} rows",
-                self.table.rows(),
-                previous.rows()
-            )));
-        }
         self.guard_reused_keys(previous)?;
-        let follows = self
+        if self
             .plan
             .definition
             .incremental
             .as_ref()
-            .is_some_and(|policy| policy.archive_deletes == ArchiveDeletes::Follow);
-        let Some(old_axis) = self.previous_axis(previous).filter(|_| !follows) else { return Ok(()) };
-        let old_column = &old_axis.columns[old_axis.column];
-        let same_column = find_column(&self.table.columns, &old_column.name).ok().filter(|at| {
-            let kind = &self.table.columns[*at].kind;
-            (kind.is_moment() && old_column.kind.is_moment()) || (kind.is_integer() && old_column.kind.is_integer())
-        });
-        let Some(column) = same_column else {
-            let (before, after) = (archived(previous).map(Partition::rows).sum::<u64>(), self.table.rows());
-            return if after < before {
-                Err(stop(format!("its archive holds {before} rows and would hold {after}")))
-            } else {
-                Ok(())
-            };
+            .is_some_and(|policy| policy.archive_deletes == ArchiveDeletes::Follow)
+        {
+            return Ok(());
+        }
+        // Only a full load is meant to cost a watermark table its purged rows.
+        let is_repaired = self.plan.partial.is_some() && self.plan.definition.watermark.is_some();
+        let (kept, start) = (self.plan.spans(Treatment::Keep), self.plan.window.map(|window| window.archive_start));
+        let is_reloaded = |old: &&Partition| {
+            (is_repaired || previous.is_archive(&old.span))
+                && kept.binary_search(&old.span).is_err()
+                && old.span.dates().is_none_or(|days| Some(days.end) > start)
         };
-        let new_axis = Axis { columns: self.table.columns.clone(), column, ..old_axis.clone() };
-        let (old_stored, kept) = (Stored::new(&self.writer.files, &previous.columns), self.plan.spans(Treatment::Keep));
         let mut losses = Vec::new();
-        for partition in archived(previous).filter(|partition| kept.binary_search(&partition.span).is_err()) {
-            let Span::Dates(mut days) = partition.span else { continue };
-            days.start = days.start.max(self.plan.window.map_or(days.start, |window| window.archive_start));
-            let before = old_stored.count(&partition.segments, &old_axis.ranges(&[Span::Dates(days)]))?;
-            let after = self.stored.count(self.table.segments(), &new_axis.ranges(&[Span::Dates(days)]))?;
-            losses.extend(
-                (after < before).then(|| (before - after, format!("{} from {before} to {after}", partition.span))),
-            );
+        for old in previous.partitions.iter().filter(is_reloaded) {
+            let (before, after) = self.counts(previous, old)?;
+            // New rows can make up the count of purged ones.
+            let lost = if after < before || before < old.rows() {
+                before.saturating_sub(after)
+            } else {
+                self.lost_keys(previous, old)?
+            };
+            losses.extend((lost > 0).then(|| (lost, format!("{lost} of the {before} in {}", old.span))));
         }
         let (lost, shown): (Vec<u64>, Vec<String>) = losses.into_iter().unzip();
         if lost.is_empty() {
             return Ok(());
         }
-        let more = if shown.len() > 8 { ", …" } else { "" };
         Err(stop(format!(
-            "the source gives fewer rows than the archive holds, so {} archived rows would be lost ({}{more})",
+            "{} archived rows would be lost, since the source no longer gives them ({})",
             lost.iter().sum::<u64>(),
-            shown[..shown.len().min(8)].join(", ")
+            first_few(&shown)
         )))
     }
 
-    /// A source that starts its keys again makes new rows look like old ones whose date has moved.
+    /// A source that starts its keys again makes new rows look like old ones whose date has moved. But a row
+    /// cannot move out of a period that the source has purged.
     fn guard_reused_keys(&self, previous: &Table) -> Result<()> {
-        let Some(axis) = &self.axis else { return Ok(()) };
-        let moves =
-            || archived(previous).filter_map(|partition| Some((partition, *self.moved_out.get(&partition.span)?)));
-        let moved: u64 = moves().map(|(_, moved)| moved).sum();
-        let in_all: u64 = moves().map(|(partition, _)| partition.rows()).sum();
-        let mut is_wholesale = (moved >= WHOLESALE_ROWS_MIN && moved * 2 > in_all)
-            || (moved > 2 && moved == archived(previous).map(Partition::rows).sum::<u64>())
-            || moves().any(|(partition, moved)| moved >= WHOLESALE_ROWS_MIN && moved * 2 > partition.rows());
-        // A row cannot move out of a period that the source has purged.
-        let remaining: Vec<Span> = moves()
-            .filter(|(partition, moved)| partition.rows() >= moved + WHOLESALE_ROWS_MIN)
-            .map(|(partition, _)| partition.span)
-            .collect();
-        if !is_wholesale && !remaining.is_empty() {
-            let probe = Probe {
-                filter: axis.ranges(&remaining).predicate(),
-                column: axis.column,
-                cuts: Vec::new(),
-                hashed: vec![axis.column],
-                is_large: false,
-            };
-            is_wholesale = self.relation.fingerprints(&probe)?.iter().all(|found| found.rows == 0);
-        }
-        if !is_wholesale {
+        let moves: Vec<(&Partition, u64)> =
+            archived(previous).filter_map(|old| Some((old, *self.moved_out.get(&old.span)?))).collect();
+        let (Some(axis), Some((last, _))) = (&self.axis, moves.last()) else { return Ok(()) };
+        let moved: u64 = moves.iter().map(|(_, moved)| moved).sum();
+        let remaining = |(old, moved): &(&Partition, u64)| old.rows().saturating_sub(*moved);
+        let at_source = |spans: &[Span]| self.span_fingerprints(axis, spans, vec![axis.column]);
+        let spans: Vec<Span> = moves.iter().map(|(old, _)| old.span).collect();
+        let found = at_source(&spans)?;
+        let purged = moves.iter().zip(&found).filter(|(own, found)| found.rows + WHOLESALE_ROWS_MIN <= remaining(own));
+        let is_partly_purged = purged.map(|((_, moved), _)| moved).sum::<u64>() >= WHOLESALE_ROWS_MIN;
+        let is_emptied = found.iter().all(|found| found.rows == 0)
+            && (moved > 2 || moves.iter().map(remaining).sum::<u64>() >= WHOLESALE_ROWS_MIN);
+        // One day that is given another date is an edit, if the source still has the days before it.
+        let earlier: Vec<Span> = archived(previous).map(|old| old.span).filter(|span| *span < last.span).collect();
+        let is_reused = is_partly_purged || (is_emptied && at_source(&earlier)?.iter().all(|found| found.rows == 0));
+        if !is_reused {
             return Ok(());
         }
-        let names: Vec<String> = moves().take(8).map(|(partition, _)| partition.span.to_string()).collect();
         Err(stop(format!(
             "{moved} archived rows (in {}) would be replaced by rows with the same keys and other dates; the source seems to reuse its keys",
-            names.join(", ")
+            first_few(&spans.iter().map(Span::to_string).collect::<Vec<_>>())
         )))
     }
+}
+
+fn first_few(names: &[String]) -> String {
+    const SHOWN_MAX: usize = 8;
+    names[..names.len().min(SHOWN_MAX)].join(", ") + if names.len() > SHOWN_MAX { ", …" } else { "" }
 }

@@ -3,13 +3,13 @@
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::concat_batches;
 use arrow::util::display::array_value_to_string;
-use tidemill_model::{Error, ErrorKind, Result};
+use tidemill_model::{Apply, Error, ErrorKind, Result};
 use tidemill_sources::{Predicate, Read};
 use tidemill_storage::encoding::Picks;
 use tidemill_storage::manifest::{Partition, Segment};
-use tidemill_storage::parallel;
 use tidemill_storage::row_id::{RowId, RowIdMap, row_ids};
 use tidemill_storage::values::to_ints;
+use tidemill_storage::{SEGMENT_ROWS_MAX, parallel};
 
 use crate::stored::keep_rows;
 use crate::table::Work;
@@ -184,24 +184,46 @@ impl Work<'_> {
     }
 
     /// The keys of `segments` that `others` lack. Damaged segments, which are being replaced, count as empty.
-    fn keys_beyond(&self, segments: &[Segment], others: &[Segment]) -> Result<Vec<RecordBatch>> {
-        let each_batch = |segments: &[Segment], visit: &mut dyn FnMut(RecordBatch) -> Result<()>| {
+    pub fn keys_beyond(&self, segments: &[Segment], others: &[Segment]) -> Result<Vec<RecordBatch>> {
+        let each_batch = |segments: &[Segment], visit: &mut dyn FnMut(&RecordBatch, Vec<RowId>) -> Result<()>| {
             segments.iter().try_for_each(|segment| {
-                match self.stored.scan(segment, &self.table.key, None, |batch, _| visit(batch)) {
+                match self
+                    .stored
+                    .scan(segment, &self.table.key, None, |batch, _| visit(&batch, row_ids(batch.columns())?))
+                {
                     Err(error) if error.kind() == ErrorKind::Damaged => Ok(()),
                     outcome => outcome,
                 }
             })
         };
-        let (mut known, mut beyond) = (RowIdMap::default(), Vec::new());
-        each_batch(others, &mut |batch| {
-            row_ids(batch.columns()).map(|ids| known.extend(ids.into_iter().map(|id| (id, ()))))
-        })?;
-        each_batch(segments, &mut |batch| {
-            beyond.push(keep_rows(&batch, row_ids(batch.columns())?.iter().map(|id| !known.contains_key(id)))?);
-            Ok(())
-        })?;
+        let (passes, mut beyond) = (
+            others.iter().map(Segment::live_rows).sum::<u64>().div_ceil(PASS_KEYS_MAX / 4).next_power_of_two(),
+            Vec::new(),
+        );
+        for pass in (0..passes).filter(|_| segments != others) {
+            let (is_in_pass, mut known) = (|id: &RowId| (id >> 64) as u64 & (passes - 1) == pass, RowIdMap::default());
+            each_batch(others, &mut |_, ids| {
+                known.extend(ids.into_iter().filter(is_in_pass).map(|id| (id, ())));
+                Ok(())
+            })?;
+            each_batch(segments, &mut |batch, ids| {
+                keep_rows(batch, ids.iter().map(|id| is_in_pass(id) && !known.contains_key(id)))
+                    .map(|rows| beyond.push(rows))
+            })?;
+        }
         Ok(beyond)
+    }
+
+    /// Removes the copies that rows with `keys` have left in the partitions that pass `is_kept`.
+    fn remove_old_copies(&mut self, keys: Option<Keys>, is_kept: impl Fn(usize) -> bool) -> Result<()> {
+        let Some(keys) = keys else { return Ok(()) };
+        let copies = self.locate(&keys, is_kept)?;
+        let mut moved = vec![false; keys.ids.len()];
+        copies.iter().for_each(|(_, key)| moved[*key] = true);
+        self.confirm_unique_at_source(keys.keeping(|key| moved[key])?)?;
+        let places: Vec<Place> = copies.into_iter().map(|(place, _)| place).collect();
+        places.iter().for_each(|place| self.note_moved_out(place));
+        self.delete(&places)
     }
 
     /// After the partitions at `reloaded` have replaced `old` ones: removes the old copies of rows that moved
@@ -219,38 +241,39 @@ impl Work<'_> {
         let Some(axis) = self.axis.as_ref().filter(|_| !self.table.key.is_empty() && !kept.is_empty()) else {
             return Ok(());
         };
-        let new: Vec<&Partition> = reloaded.iter().map(|at| &self.table.partitions[*at]).collect();
-        let old: Vec<&Partition> = old.iter().collect();
-        let beyond = |these: &[&Partition], those: &[&Partition]| {
-            let batches = parallel::map(these, parallel::cores(), &self.options.cancel, |partition, _| {
-                match those.iter().find(|other| other.span == partition.span) {
-                    Some(other) if other.segments == partition.segments => Ok(Vec::new()),
-                    other => self.keys_beyond(&partition.segments, other.map_or(&[], |other| &other.segments)),
-                }
-            });
-            Keys::of(&batches?.concat())
-        };
-        let without = |keys: &Option<Keys>, others: &Option<Keys>| {
-            let others = others.as_ref().map(Keys::positions).unwrap_or_default();
-            keys.as_ref().map_or(Ok(None), |keys| keys.keeping(|at| !others.contains_key(&keys.ids[at])))
-        };
-        let (came, went) = (beyond(&new, &old)?, beyond(&old, &new)?);
-        let (appeared, vanished) = (without(&came, &went)?, without(&went, &came)?);
         let elsewhere = axis.ranges(&kept).predicate();
+        let new: Vec<Partition> = reloaded.iter().map(|at| self.table.partitions[*at].clone()).collect();
+        let went = parallel::map(old, parallel::cores(), &self.options.cancel, |own, _| {
+            self.keys_beyond(&own.segments, namesake(&new, own))
+        })?;
+        let went = Keys::of(&went.concat())?;
+        let mut vanished = went.as_ref().map(Keys::positions).unwrap_or_default();
 
-        if let Some(appeared) = appeared {
-            let copies = self.locate(&appeared, is_kept)?;
-            let mut moved = vec![false; appeared.ids.len()];
-            copies.iter().for_each(|(_, key)| moved[*key] = true);
-            self.confirm_unique_at_source(appeared.keeping(|key| moved[key])?)?;
-            let places: Vec<Place> = copies.into_iter().map(|(place, _)| place).collect();
-            places.iter().for_each(|place| self.note_moved_out(place));
-            self.delete(&places)?;
+        // All keys of a partition that is new have appeared, so they are taken a few segments at a time.
+        let parts = new.iter().flat_map(|own| {
+            let before = namesake(old, own);
+            own.segments.chunks(if before.is_empty() { 1 } else { usize::MAX }).map(move |segments| (segments, before))
+        });
+        let (mut parts, mut came) = (parts.peekable(), Vec::new());
+        while let Some((segments, before)) = parts.next() {
+            came.extend(self.keys_beyond(segments, before)?);
+            if parts.peek().is_none() || came.iter().map(RecordBatch::num_rows).sum::<usize>() >= SEGMENT_ROWS_MAX {
+                let Some(came) = Keys::of(&std::mem::take(&mut came))? else { continue };
+                let has_appeared: Vec<bool> = came.ids.iter().map(|id| vanished.remove(id).is_none()).collect();
+                self.remove_old_copies(came.keeping(|key| has_appeared[key])?, is_kept)?;
+            }
         }
-        if let Some(vanished) = vanished {
+        if let Some(vanished) =
+            went.map(|went| went.keeping(|key| vanished.contains_key(&went.ids[key]))).transpose()?.flatten()
+        {
             let rows = self.look_up(&vanished, &self.stored.all_columns(), &elsewhere)?;
-            self.upsert(rows, tidemill_model::Apply::AddAndUpdate)?;
+            self.upsert(rows, Apply::AddAndUpdate)?;
         }
         Ok(())
     }
+}
+
+/// The segments of the partition among `others` that has the span of `own`.
+pub(crate) fn namesake<'a>(others: &'a [Partition], own: &Partition) -> &'a [Segment] {
+    others.iter().find(|other| other.span == own.span).map_or(&[], |other| &other.segments)
 }

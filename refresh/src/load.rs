@@ -10,7 +10,7 @@ use tidemill_storage::manifest::Segment;
 use tidemill_storage::parallel;
 
 use crate::Event;
-use crate::plan::Plan;
+use crate::plan::{Plan, Treatment};
 use crate::ranges::{Axis, Router};
 use crate::table::Work;
 use crate::write::SegmentWriter;
@@ -43,10 +43,12 @@ fn balanced_ends(weights: &[u64], parts: usize) -> Vec<usize> {
     (1..=weights.len()).filter(|end| assigned.get(*end) != Some(&assigned[end - 1])).collect()
 }
 
-/// Whether a load of `spans` is the whole archive, and can be taken up again if it is interrupted.
+/// Whether a load of `spans` takes in new periods of the archive, and can be taken up again if it is interrupted.
 pub(crate) fn is_long(plan: &Plan<'_>, relation: &Relation, spans: &[Span]) -> bool {
-    let has_archive = spans.iter().any(|span| plan.window.is_some_and(|window| window.is_archive(span)));
-    has_archive && plan.afresh.is_some() && !relation.is_files()
+    let loaded = plan.spans(Treatment::Load);
+    let is_new_archive =
+        |span: &Span| plan.window.is_some_and(|window| window.is_archive(span)) && loaded.binary_search(span).is_ok();
+    spans.iter().any(is_new_archive) && !relation.is_files()
 }
 
 /// The reads that load `spans`, which are in order. A load that `is_long` is cut finer, so that less is lost

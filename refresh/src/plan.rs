@@ -133,6 +133,10 @@ impl<'a> Plan<'a> {
             return Ok(plan);
         };
 
+        if range.is_some() && previous.is_some_and(|previous| previous.definition.incremental.as_ref() != Some(policy))
+        {
+            return Err(Error::model("its [incremental] section changed; refresh without --range first"));
+        }
         let before = previous.and_then(|previous| previous.window);
         let window =
             before.filter(|_| partial.is_some()).unwrap_or_else(|| Window::new(policy, today, before.as_ref()));
@@ -168,6 +172,13 @@ impl<'a> Plan<'a> {
     /// The stored table that this refresh builds on.
     pub fn base(&self) -> Option<&'a Table> {
         self.previous.filter(|_| self.afresh.is_none())
+    }
+
+    /// The partitions that the pieces are merged into.
+    pub fn layout(&self) -> Vec<Span> {
+        self.window.map_or(vec![Span::All], |window| {
+            window.layout(&self.pieces.iter().map(|(span, _)| *span).collect::<Vec<_>>())
+        })
     }
 
     /// The positions of the pieces whose proof is asked for: those to check, and those that the next refresh will.

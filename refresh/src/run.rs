@@ -180,6 +180,19 @@ impl Refresher {
                 .map_or(Ok(()), |table| guard::check_removal(&table).map_err(in_table(&name)))?;
         }
 
+        for (name, source) in &self.model.sources {
+            if published.and_then(|manifest| manifest.model.sources.get(name)).is_some_and(|old| old.url != source.url)
+            {
+                warn(
+                    options,
+                    report,
+                    format!(
+                        "the `url` of source `{name}` changed, and the stored rows are kept; if it is other data, use `--load full`"
+                    ),
+                );
+            }
+        }
+
         let (mut relearn, mut failures) = (BTreeSet::new(), 0);
         let mut tables = loop {
             let (mut position, retried) = (None, report.warnings.clone());

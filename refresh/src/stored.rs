@@ -5,11 +5,12 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::SchemaRef;
+use chrono_tz::Tz;
 use tidemill_model::{Column, Error, Result};
 use tidemill_storage::encoding::Picks;
 use tidemill_storage::manifest::Segment;
 use tidemill_storage::row_id::row_ids;
-use tidemill_storage::values::{UTC, batch_of, optional_ints, schema, strict_cast};
+use tidemill_storage::values::{UTC, batch_of, cast_in_zone, optional_ints, schema};
 use tidemill_storage::{Files, SegmentReader};
 
 use crate::ranges::Ranges;
@@ -23,6 +24,7 @@ pub(crate) struct Stored {
     pub schema: SchemaRef,
     /// The types that scans give, which are wider than the stored ones once a learned type has grown.
     scanned: SchemaRef,
+    zone: Tz,
 }
 
 /// A count of rows and the sum of their identities: equal for the same rows in any order.
@@ -53,11 +55,12 @@ pub(crate) fn keep_rows(batch: &RecordBatch, keep: impl IntoIterator<Item = bool
 impl Stored {
     pub fn new(files: &Arc<Files>, columns: &[Column]) -> Self {
         let schema = schema(columns, UTC);
-        Self { files: Arc::clone(files), scanned: Arc::clone(&schema), schema }
+        Self { files: Arc::clone(files), scanned: Arc::clone(&schema), schema, zone: Tz::UTC }
     }
 
-    pub fn cast_to(self, columns: &[Column]) -> Self {
-        Self { scanned: schema(columns, UTC), ..self }
+    /// `zone` is what zoneless values mean.
+    pub fn cast_to(self, columns: &[Column], zone: Tz) -> Self {
+        Self { scanned: schema(columns, UTC), zone, ..self }
     }
 
     pub fn all_columns(&self) -> Vec<usize> {
@@ -102,7 +105,7 @@ impl Stored {
             if !rows.is_empty() {
                 let arrays = columns.iter().map(|column| {
                     let field = self.scanned.field(*column);
-                    strict_cast(&reader.chunk(*column)?.decode(&picks)?, field.data_type())
+                    cast_in_zone(&reader.chunk(*column)?.decode(&picks)?, field.data_type(), self.zone)
                         .map_err(|error| Error::at_source(format!("column `{}`: {error}", field.name())))
                 });
                 visit(batch_of(arrays.collect::<Result<_>>()?, rows.len())?, rows)?;

@@ -293,7 +293,7 @@ impl<'a> Work<'a> {
             }
             None => {
                 self.load_whole()?;
-                self.start_watermark(&marked)?;
+                self.start_watermark(&marked, true)?;
                 Ok(("full", String::new()))
             }
         }

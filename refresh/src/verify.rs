@@ -203,7 +203,8 @@ impl Refresher {
                     .transpose()?;
                 let axis =
                     column.map(|column| Axis { columns: relation.columns.clone(), column, zone: table.model_zone });
-                let stored = Stored::new(&version.files, &table.columns).cast_to(&relation.columns);
+                let stored = Stored::new(&version.files, &table.columns)
+                    .cast_to(&relation.columns, table.source_zone.unwrap_or(table.model_zone));
                 Comparison { table, relation, axis, stored, options }.findings(name)
             };
             findings.extend(compare().map_err(in_table(name))?);

@@ -9,7 +9,7 @@ use tidemill_model::zone::{MICROS_PER_DAY, MICROS_PER_SECOND};
 use tidemill_model::{Apply, ColumnType, Result};
 use tidemill_sources::{Predicate, Probe, Read, Relation};
 use tidemill_storage::encoding::{BLOCK_ROWS, Picks};
-use tidemill_storage::manifest::{Checked, Fingerprint, MarkRange, Watermark};
+use tidemill_storage::manifest::{Checked, Fingerprint, MarkRange, Table, Watermark};
 use tidemill_storage::row_id::{RowIdMap, row_ids};
 use tidemill_storage::values::optional_ints;
 
@@ -139,14 +139,13 @@ impl Work<'_> {
         let mark = self.greatest_mark(marked.column, from)?;
         let mut cuts = Vec::new();
         if let Some(mark) = mark {
-            if marked.scope.is_none() {
-                cuts = self.even_cuts(marked.column, (from, mark))?;
-            } else if !is_known && self.table.columns[marked.column].kind.is_moment() {
+            if marked.scope.is_some() && !is_known && self.table.columns[marked.column].kind.is_moment() {
                 // A late commit is stamped within `lookback` of the newest stamp, so older archived rows need no checks.
                 let lookback = self.plan.definition.lookback().as_micros() as i64;
                 let is_date = self.table.columns[marked.column].kind == ColumnType::Date;
                 from = mark.saturating_sub(if is_date { lookback / MICROS_PER_DAY + 1 } else { lookback });
             }
+            cuts = self.even_cuts(marked.column, (from, mark))?;
             cuts.extend([mark, mark + 1]);
         } else if is_known {
             return Ok((vec![open], Fingerprint::default()));
@@ -176,31 +175,32 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// Starts the rule on a table that has just been read whole.
-    pub fn start_watermark(&mut self, marked: &Marked) -> Result<()> {
+    /// Starts the rule. Rows that were not just read are first brought level with the source.
+    pub fn start_watermark(&mut self, marked: &Marked, is_just_read: bool) -> Result<()> {
         let checked = Checked { fingerprint: Fingerprint::default(), complete: true };
+        if !is_just_read {
+            let unread = Checked { complete: false, ..checked };
+            return self.advance_watermark(
+                marked,
+                Watermark { ranges: vec![MarkRange { from: None, read_at: self.now, checked: unread }], nulls: unread },
+            );
+        }
         let (ranges, nulls) =
             self.cut_open_range(marked, MarkRange { from: None, read_at: self.now, checked }, false)?;
         self.set_watermark(marked, Watermark { ranges, nulls: Checked { fingerprint: nulls, ..checked } })
     }
 
-    /// The fingerprints of the stored rows within `parts`, in the buckets of `probe`.
+    /// The fingerprints of `table`'s rows within `marks`, in the buckets of `probe`.
     fn stored_fingerprints(
         &self,
+        table: &Table,
         marked: &Marked,
         probe: &Probe,
-        parts: impl Iterator<Item = Option<Interval>>,
+        marks: &Ranges,
     ) -> Result<Vec<Fingerprint>> {
-        let in_scope = self
-            .table
-            .partitions
-            .iter()
-            .filter(|partition| marked.scope.is_none() || self.table.is_archive(&partition.span));
-        self.fingerprints(
-            &in_scope.flat_map(|partition| &partition.segments).collect::<Vec<_>>(),
-            probe,
-            Some(&self.marks(marked.column, parts)),
-        )
+        let in_scope =
+            table.partitions.iter().filter(|partition| marked.scope.is_none() || table.is_archive(&partition.span));
+        self.fingerprints(&in_scope.flat_map(|partition| &partition.segments).collect::<Vec<_>>(), probe, Some(marks))
     }
 
     fn reread(&mut self, marked: &Marked, parts: &[Option<Interval>]) -> Result<bool> {
@@ -253,12 +253,17 @@ impl Work<'_> {
         // The open range goes first: an update raises a row's mark, and once that is applied its old range agrees again.
         let (first, rest): (Vec<usize>, Vec<usize>) = changed.iter().partition(|at| **at == open);
         for stage in [first, rest] {
-            let stored = self.stored_fingerprints(marked, &probe, stage.iter().map(|at| parts[*at]))?;
-            let mut differing = stage
-                .iter()
-                .copied()
-                .filter(|at| stored[*at] != found[*at] || must_complete(states[*at]))
-                .collect::<Vec<_>>();
+            let marks = |some: &[usize]| self.marks(marked.column, some.iter().map(|at| parts[*at]));
+            let stored = self.stored_fingerprints(&self.table, marked, &probe, &marks(&stage))?;
+            let mut differing: Vec<usize> =
+                stage.iter().copied().filter(|at| stored[*at] != found[*at] || must_complete(states[*at])).collect();
+            // Purged rows, and those outside the window, keep the two apart for good. It is enough that both changed alike.
+            if let Some(base) = self.plan.base().filter(|base| base.columns == self.table.columns) {
+                let before = self.stored_fingerprints(base, marked, &probe, &marks(&differing))?;
+                differing.retain(|at| {
+                    states[*at].fingerprint + stored[*at] != found[*at] + before[*at] || must_complete(states[*at])
+                });
+            }
             while !differing.is_empty() {
                 let mut rows = 0;
                 let fitting = differing.iter().take_while(|at| {
@@ -274,7 +279,10 @@ impl Work<'_> {
         }
 
         if let Some(open) = ranges.pop() {
-            ranges.extend(self.cut_open_range(marked, open, true)?.0);
+            let cut = self.cut_open_range(marked, open, true)?.0;
+            // Ties with the old mark could begin until the mark moved, which is now.
+            ranges.last_mut().filter(|_| cut.len() > 1).into_iter().for_each(|old_mark| old_mark.read_at = self.now);
+            ranges.extend(cut);
         }
         let lookback = TimeDelta::from_std(self.plan.definition.lookback()).unwrap_or(TimeDelta::MAX);
         let closed =

@@ -47,7 +47,7 @@ impl Work<'_> {
         partitions.iter().map(|at| self.table.partitions[*at].span).collect()
     }
 
-    fn span_fingerprints(&self, axis: &Axis, spans: &[Span], hashed: Vec<usize>) -> Result<Vec<Fingerprint>> {
+    pub fn span_fingerprints(&self, axis: &Axis, spans: &[Span], hashed: Vec<usize>) -> Result<Vec<Fingerprint>> {
         if spans.is_empty() {
             return Ok(Vec::new());
         }
@@ -201,9 +201,9 @@ impl Work<'_> {
     }
 
     /// Joins the pieces into the window's partitions, without reading the source.
-    fn merge(&mut self, window: &Window) {
+    fn merge(&mut self) {
         let mut pieces = std::mem::take(&mut self.table.partitions).into_iter().peekable();
-        for span in window.layout() {
+        for span in self.plan.layout() {
             let mut parts: Vec<Partition> =
                 std::iter::from_fn(|| pieces.next_if(|piece| span.contains(&piece.span))).collect();
             let days = |span: &Span| span.dates().map(|days| days.end - days.start).unwrap_or_default();
@@ -258,7 +258,7 @@ impl Work<'_> {
             match self.table.watermark.take() {
                 Some(watermark) if self.files_are_unchanged() => self.table.watermark = Some(watermark),
                 Some(watermark) => self.advance_watermark(&marked, watermark)?,
-                None => self.start_watermark(&marked)?,
+                None => self.start_watermark(&marked, self.plan.afresh.is_some())?,
             }
         }
         let unproven = self.stamp.map(|stamp| self.fresh_stamps(stamp)).transpose()?.unwrap_or_default();
@@ -268,7 +268,7 @@ impl Work<'_> {
             };
             self.table.partitions[at].proof = proofs[at].take().filter(is_proven);
         }
-        self.merge(window);
+        self.merge();
 
         let counts = [
             (read_count - self.reused, "partition(s) loaded"),

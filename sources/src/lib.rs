@@ -19,12 +19,15 @@ use std::sync::Arc;
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use chrono_tz::Tz;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tidemill_model::{Cancel, Column, Error, Result, SourceDef, SourceKind, TableDef};
 use tidemill_storage::manifest::Fingerprint;
 
 pub use predicate::{Comparison, Predicate};
 pub use relation::{Known, Relation};
 pub use request::{Estimate, Function, Measure, Probe, Read, Slice, Term};
+
+pub use text_values::timestamp;
 
 /// Rows in a batch that a connector builds.
 const BATCH_ROWS: usize = 8192;
@@ -202,7 +205,12 @@ fn expand(text: &str) -> Result<String> {
     let start = parts.next().unwrap_or_default().to_owned();
     parts.try_fold(start, |expanded, part| {
         let (name, rest) = part.split_once('}').ok_or_else(|| Error::model("the URL has a `${` without a `}`"))?;
-        Ok(expanded + &environment(name)? + rest)
+        let (value, is_password) =
+            (environment(name)?, rest.starts_with('@') && expanded.ends_with(':') || expanded.ends_with("password="));
+        // Left as it is, part of a password could be taken for a host, and be shown as one.
+        Ok(expanded
+            + &if is_password { utf8_percent_encode(&value, NON_ALPHANUMERIC).to_string() } else { value }
+            + rest)
     })
 }
 

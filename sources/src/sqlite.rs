@@ -17,6 +17,8 @@ use tidemill_model::{
     Cancel, Column, ColumnType, Error, ErrorKind, Result, SourceDef, TableDef, find_column, suggestion,
 };
 
+use tidemill_storage::values::optional_ints;
+
 use crate::builder::{BatchBuilder, ColumnBuilder, Misfit, Pushed, WRONG_TYPE};
 use crate::predicate::{scan_and_filter, value_of};
 use crate::relation::overrides;
@@ -24,7 +26,9 @@ use crate::sql_text::{Dialect, Origin, identifier, quoted, value_texts};
 use crate::text_values::{self, Spelling};
 use crate::{Comparison, Connector, Known, Predicate, Read, Reader, Sink, View};
 
-const MOMENT_KINDS: [ColumnType; 3] = [ColumnType::Date, ColumnType::Timestamp, ColumnType::TimestampTz];
+/// Each has a function that reads a value as tidemill does.
+const COMPARED_KINDS: [ColumnType; 4] =
+    [ColumnType::Date, ColumnType::Timestamp, ColumnType::TimestampTz, ColumnType::BigInt];
 
 pub(crate) struct Sqlite {
     path: PathBuf,
@@ -58,10 +62,15 @@ impl Sqlite {
             OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
         )?;
         connection.busy_timeout(self.timeout)?;
-        for kind in MOMENT_KINDS {
+        for kind in COMPARED_KINDS {
             let (spelling, name) = (self.spelling, format!("tidemill_{kind}"));
             connection.create_scalar_function(name.as_str(), 2, FunctionFlags::SQLITE_DETERMINISTIC, move |call| {
-                moment(call.get_raw(0), &kind, &spelling).map_err(|misfit| {
+                let read = if kind.is_moment() {
+                    moment(call.get_raw(0), &kind, &spelling)
+                } else {
+                    integer(call.get_raw(0), &spelling)
+                };
+                read.map_err(|misfit| {
                     let column = Column::new(call.get::<String>(1).unwrap_or_default(), kind.clone());
                     rusqlite::Error::UserFunctionError(misfit.error(&column, shown(call.get_raw(0))).into())
                 })
@@ -135,6 +144,7 @@ impl View for Transaction {
                 .map(|column| (column.name().to_owned(), column.decl_type().and_then(declared_type)))
                 .collect()
         };
+        let is_integer = declared.iter().map(|(_, kind)| *kind == Some(ColumnType::BigInt)).collect();
         let mut columns: Vec<Column> = declared.iter().map(|(name, _)| Column::new(name, ColumnType::Text)).collect();
         let policy = definition.incremental.as_ref();
         origin.range_column = policy.and_then(|policy| find_column(&columns, &policy.column).ok());
@@ -158,7 +168,7 @@ impl View for Transaction {
             }
         }
         let names = columns.iter().map(|column| identifier(&column.name)).collect();
-        Ok(Box::new(Table { transaction: self.clone(), origin, columns, names, primary_key }))
+        Ok(Box::new(Table { transaction: self.clone(), origin, columns, names, primary_key, is_integer }))
     }
 }
 
@@ -236,6 +246,15 @@ fn shown(value: ValueRef<'_>) -> String {
     }
 }
 
+fn integer(value: ValueRef<'_>, spelling: &Spelling) -> Result<Option<i64>, Misfit> {
+    if let ValueRef::Integer(value) = value {
+        return Ok(Some(value));
+    }
+    let mut column = ColumnBuilder::new(&ColumnType::BigInt);
+    push(value, &mut column, false, spelling)?;
+    Ok(column.finish().and_then(|array| optional_ints(&array)).map_err(|_| WRONG_TYPE)?.next().flatten())
+}
+
 /// Text, Unix seconds or a Julian day, as SQLite's own `auto` modifier tells them apart.
 fn moment(value: ValueRef<'_>, kind: &ColumnType, spelling: &Spelling) -> Result<Option<i64>, Misfit> {
     const JULIAN_1970: f64 = 2_440_587.5;
@@ -245,6 +264,8 @@ fn moment(value: ValueRef<'_>, kind: &ColumnType, spelling: &Spelling) -> Result
             let text = simdutf8::basic::from_utf8(text).map_err(|_| WRONG_TYPE)?.trim();
             return (!text_values::is_missing(text)).then(|| spelling.moment_as(text, kind)).transpose();
         }
+        // SQLite stores a Julian day at noon as an integer.
+        ValueRef::Integer(day @ 1_000_000..=5_373_484) => return moment(ValueRef::Real(day as f64), kind, spelling),
         ValueRef::Real(day) if (1e6..5_373_484.5).contains(&day) => {
             ((day - JULIAN_1970) * 86_400_000.0).round() as i64 * 1000
         }
@@ -271,6 +292,7 @@ fn push(value: ValueRef<'_>, column: &mut ColumnBuilder, is_learned: bool, spell
         (ValueRef::Integer(_) | ValueRef::Real(_), kind) if kind.is_moment() => {
             column.push_int(moment(value, kind, spelling)?.unwrap_or(0))
         }
+        (ValueRef::Text(_), ColumnType::BigInt | ColumnType::Double) if is_learned => Err(WRONG_TYPE),
         (ValueRef::Integer(value), ColumnType::BigInt) => column.push_int(value),
         (ValueRef::Real(value), ColumnType::Double) => column.push_float(value),
         // SQLite itself keeps 15 digits of a decimal; the rest is noise from binary arithmetic.
@@ -295,6 +317,8 @@ struct Table {
     columns: Vec<Column>,
     names: Vec<String>,
     primary_key: Vec<String>,
+    /// For each column, whether SQLite turns whole numbers into integers. It then compares them itself, by index.
+    is_integer: Vec<bool>,
 }
 
 impl Table {
@@ -302,7 +326,8 @@ impl Table {
     fn takes(&self, predicate: &Predicate) -> bool {
         match predicate {
             Predicate::And(parts) | Predicate::Or(parts) => parts.iter().all(|part| self.takes(part)),
-            Predicate::Not(inner) => self.takes(inner),
+            // Blank text in an integer column fails a comparison, where NULL would leave it unknown.
+            Predicate::Not(inner) => matches!(**inner, Predicate::IsNull(_)) && self.takes(inner),
             Predicate::IsNull(column) | Predicate::Compare(column, ..) => {
                 self.columns[*column].kind.is_integer() || self.columns[*column].kind.is_moment()
             }
@@ -321,10 +346,15 @@ impl Table {
         )
     }
 
+    fn is_plain(&self, column: usize) -> bool {
+        self.is_integer[column] && !self.columns[column].kind.is_moment()
+    }
+
     fn comparable(&self, column: usize, written: &str) -> String {
         match &self.columns[column] {
             Column { name, kind, .. } if kind.is_moment() => format!("tidemill_{kind}({written}, {})", quoted(name)),
-            _ => written.to_owned(),
+            _ if self.is_integer[column] => written.to_owned(),
+            Column { name, .. } => format!("tidemill_bigint({written}, {})", quoted(name)),
         }
     }
 
@@ -336,16 +366,19 @@ impl Table {
 
 impl Dialect for Table {
     fn is_null(&self, column: usize, written: &str) -> String {
-        format!("{} IS NULL", self.comparable(column, written))
+        let is_null = format!("{} IS NULL", self.comparable(column, written));
+        // Text sorts above every number. Read with the NULLs, it is blank or else reported.
+        if self.is_plain(column) { format!("({is_null} OR {written} >= '')") } else { is_null }
     }
 
     fn compare(&self, column: usize, written: &str, how: Comparison, value: &ArrayRef) -> String {
-        format!(
+        let test = format!(
             "{} {} {}",
             self.comparable(column, written),
             how.symbol(),
             self.comparable(column, &self.literal(column, value))
-        )
+        );
+        if self.is_plain(column) { format!("({test} AND {written} < '')") } else { test }
     }
 
     fn is_in(&self, _columns: &[usize], _written: &[String], _values: &[ArrayRef]) -> String {

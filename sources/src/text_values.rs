@@ -205,6 +205,16 @@ pub(crate) fn moment(text: &str, order: DateOrder) -> Option<Moment> {
     Some(Moment { micros, has_time, has_offset, needs_order, offset_micros })
 }
 
+/// A timestamp in SQL text. With a zone it is an instant; without, any offset is ignored, as in PostgreSQL.
+pub fn timestamp(text: &str, zone: Option<Tz>) -> Option<i64> {
+    let found = moment(text.trim(), DateOrder::Dmy).filter(|found| !found.needs_order)?;
+    Some(match zone {
+        Some(_) if found.has_offset => found.micros,
+        Some(zone) => zone::to_instant(&zone, found.micros),
+        None => found.micros + found.offset_micros,
+    })
+}
+
 pub(crate) fn time_of_day(text: &str) -> Option<i64> {
     let mut cursor = Cursor(text);
     cursor.time().filter(|_| cursor.0.is_empty())

@@ -19,13 +19,24 @@ pub(crate) fn from_datafusion(error: DataFusionError) -> Error {
     }
     let message = match error.find_root() {
         DataFusionError::SQL(cause, _) => cause.to_string().replace("sql parser error", "syntax error"),
-        DataFusionError::ArrowError(cause, _) if matches!(**cause, ArrowError::DivideByZero) => {
-            "division by zero".to_owned()
-        }
+        DataFusionError::ArrowError(cause, _) => match cause.as_ref() {
+            ArrowError::DivideByZero => "division by zero".to_owned(),
+            ArrowError::ArithmeticOverflow(what) => format!("overflow: a number is out of range ({what})"),
+            other => other.to_string(),
+        },
         DataFusionError::ResourcesExhausted(cause) => {
             format!("the query needs more memory than the limit allows: {cause}")
         }
-        root => root.message().replace("'tidemill.public.", "'"),
+        DataFusionError::NotImplemented(what) if what.contains("Subquery") => {
+            "this subquery is not supported here; write it as a join".to_owned()
+        }
+        DataFusionError::NotImplemented(what) => format!("not supported: {what:.300}"),
+        DataFusionError::Internal(what) => what.clone(),
+        root => root.message().into_owned(),
     };
+    // DataFusion calls a function's wrong argument types an internal error.
+    let lines = message.lines().filter(|line| !line.contains("caused by a bug in DataFusion"));
+    let message =
+        lines.collect::<Vec<_>>().join("\n").replace("Internal error: ", "").replace("'tidemill.public.", "'");
     Error::new(ErrorKind::Query, message)
 }

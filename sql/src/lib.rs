@@ -11,6 +11,7 @@ mod rewrite;
 mod row_filter;
 mod semantics;
 mod session;
+mod syntax;
 mod system;
 mod table;
 

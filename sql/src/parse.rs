@@ -1,17 +1,16 @@
 //! From SQL text to one read-only statement, with names matched whatever their case.
 
 use std::collections::HashMap;
-use std::ops::ControlFlow;
 
 use datafusion::common::{DataFusionError, Result, plan_err};
 use datafusion::sql::parser::{DFParserBuilder, Statement};
-use datafusion::sql::sqlparser::ast::{self, VisitMut, VisitorMut};
+use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
-use crate::semantics::TIMEZONE;
+use crate::syntax;
 
 const SQL_BYTES_MAX: usize = 4 << 20;
 /// Operators in one chain, such as `a OR b OR …` or `… UNION …`, each of which makes the tree one deeper.
@@ -81,6 +80,10 @@ pub(crate) fn tokens(sql: &str, is_folded: impl Fn(&str) -> bool) -> Result<(Vec
             follows_as = false;
             continue;
         };
+        // The parser would take a column named `top` for the start of `SELECT TOP 5`, which DataFusion lacks anyway.
+        if word.keyword == Keyword::TOP {
+            word.keyword = Keyword::NoKeyword;
+        }
         let lower = word.value.to_ascii_lowercase();
         if word.quote_style.is_some() && is_folded(&word.value) {
             written.insert(lower.clone(), std::mem::replace(&mut word.value, lower));
@@ -90,49 +93,6 @@ pub(crate) fn tokens(sql: &str, is_folded: impl Fn(&str) -> bool) -> Result<(Vec
         follows_as = word.keyword == Keyword::AS;
     }
     Ok((tokens, written))
-}
-
-/// Rewrites the forms that DataFusion would plan wrongly.
-pub(crate) struct Corrections;
-
-impl VisitorMut for Corrections {
-    type Break = ();
-
-    fn post_visit_expr(&mut self, expr: &mut ast::Expr) -> ControlFlow<()> {
-        match expr {
-            ast::Expr::AtTimeZone { timestamp, time_zone } => {
-                let args = [time_zone, timestamp]
-                    .map(|arg| ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Expr(arg.as_ref().clone())));
-                *expr = ast::Expr::Function(ast::Function {
-                    name: vec![ast::Ident::new(TIMEZONE)].into(),
-                    uses_odbc_syntax: false,
-                    parameters: ast::FunctionArguments::None,
-                    args: ast::FunctionArguments::List(ast::FunctionArgumentList {
-                        duplicate_treatment: None,
-                        args: args.into(),
-                        clauses: Vec::new(),
-                    }),
-                    filter: None,
-                    null_treatment: None,
-                    over: None,
-                    within_group: Vec::new(),
-                });
-            }
-            // A decimal cannot hold 1e300.
-            ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Number(number, _), .. })
-                if number.contains(['e', 'E']) =>
-            {
-                let value = ast::Value::SingleQuotedString(number.clone()).into();
-                *expr = ast::Expr::TypedString(ast::TypedString {
-                    data_type: ast::DataType::DoublePrecision,
-                    value,
-                    uses_odbc_syntax: false,
-                });
-            }
-            _ => {}
-        }
-        ControlFlow::Continue(())
-    }
 }
 
 fn correct(statement: &mut Statement) -> Result<()> {
@@ -150,8 +110,7 @@ fn correct(statement: &mut Statement) -> Result<()> {
                     | ShowFunctions { .. }
             ) =>
         {
-            let _ = inner.visit(&mut Corrections);
-            Ok(())
+            syntax::correct(inner.as_mut())
         }
         _ => plan_err!("queries are read-only: only SELECT, EXPLAIN, DESCRIBE and SHOW can be run"),
     }

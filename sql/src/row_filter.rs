@@ -9,7 +9,7 @@ use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
 use datafusion::common::{DFSchema, DataFusionError, Result, plan_err};
 use datafusion::logical_expr::{EmptyRelation, LogicalPlan, LogicalPlanBuilder};
 use datafusion::prelude::SessionConfig;
-use datafusion::sql::sqlparser::ast::{ExprWithAlias, VisitMut};
+use datafusion::sql::sqlparser::ast::ExprWithAlias;
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
@@ -18,7 +18,7 @@ use tidemill_sources::RowFilter;
 use tidemill_storage::values::{arrow_type, batch_of, column_type};
 
 use crate::error::from_datafusion;
-use crate::{parse, semantics, table};
+use crate::{parse, semantics, syntax, table};
 
 /// Compiles a condition on the columns of `schema`.
 pub fn compile_filter(sql: &str, schema: &SchemaRef, zone: Tz) -> tidemill_model::Result<RowFilter> {
@@ -31,7 +31,7 @@ fn compile(sql: &str, schema: &Schema, zone: Tz) -> Result<RowFilter> {
     let mut parser = Parser::new(&GenericDialect).with_tokens_with_locations(tokens);
     let mut expr = parser.parse_expr()?;
     parser.expect_token(&Token::EOF)?;
-    let _ = expr.visit(&mut parse::Corrections);
+    syntax::correct(&mut expr)?;
 
     let in_zone =
         |data_type: &DataType| column_type(data_type).map_or(data_type.clone(), |kind| arrow_type(&kind, zone.name()));

@@ -30,6 +30,7 @@ use crate::operator::{BatchStream, physical};
 use crate::parse::{self, Spellings};
 use crate::rewrite::{Rewriter, Scope};
 use crate::semantics;
+use crate::syntax::NAME_END;
 use crate::system::{self, System};
 use crate::table::{self, ModelTable, Rows};
 
@@ -186,14 +187,15 @@ impl Session {
             other => (other, false),
         };
         let spelled = |(table, field): (Option<&TableReference>, &Arc<datafusion::arrow::datatypes::Field>)| {
+            let name = field.name().split(NAME_END).next().unwrap_or_default();
             let own = table.map(TableReference::table).filter(|table| self.spellings.contains_key(*table));
             let stored = || {
                 own.map_or_else(
-                    || tables.iter().find_map(|table| self.spellings[table].get(field.name())),
-                    |own| self.spellings[own].get(field.name()),
+                    || tables.iter().find_map(|table| self.spellings[table].get(name)),
+                    |own| self.spellings[own].get(name),
                 )
             };
-            written.get(field.name()).filter(|_| own.is_none()).or_else(stored).unwrap_or(field.name()).clone()
+            written.get(name).filter(|_| own.is_none()).or_else(stored).map_or(name, String::as_str).to_owned()
         };
         let (names, is_lasting) = (plan.schema().iter().map(spelled).collect(), is_lasting(&plan));
         let optimized = live::prune(state.optimize(&plan)?, state).await?;

@@ -1,7 +1,7 @@
 //! What a version of a model consists of.
 //!
 //! Invariants, checked when a manifest is written and when it is read:
-//! - A table's partitions are in order and do not overlap. With a window they lie inside it, and they tile it
+//! - A table's partitions are in order and do not overlap. With a window each lies in it, and they tile it
 //!   unless the table is a sample.
 //! - A segment has one chunk for each column, and has not deleted more rows than it holds.
 //! - Every segment of a stored manifest lies in a file.
@@ -217,7 +217,7 @@ impl Table {
         });
         let in_window = self.partitions.iter().all(|partition| match (partition.span, self.window) {
             (Span::All, window) => window.is_none(),
-            (Span::Dates(range), Some(window)) => window.archive_start <= range.start && range.end <= window.import_end,
+            (Span::Dates(range), Some(window)) => window.archive_start < range.end && range.end <= window.import_end,
             (Span::Future(start), Some(window)) => start == window.import_end,
             (_, window) => window.is_some(),
         });

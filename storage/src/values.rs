@@ -5,9 +5,12 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayData, ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions, make_array};
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{ArrowNativeType, DataType, Field, IntervalUnit, Schema, SchemaRef, TimeUnit, i256};
+use arrow::datatypes::{
+    ArrowNativeType, DataType, Field, IntervalUnit, Schema, SchemaRef, TimeUnit, TimestampMicrosecondType, i256,
+};
 use arrow::error::ArrowError;
-use tidemill_model::{Column, ColumnType, Error, Result};
+use chrono_tz::Tz;
+use tidemill_model::{Column, ColumnType, Error, Result, zone};
 
 /// The zone that instants are labelled with while they are loaded.
 pub const UTC: &str = "UTC";
@@ -77,6 +80,25 @@ pub fn batch_of(arrays: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
 /// A cast that fails where the default one would give NULL.
 pub fn strict_cast(array: &dyn Array, to: &DataType) -> Result<ArrayRef, ArrowError> {
     cast_with_options(array, to, &CastOptions { safe: false, ..CastOptions::default() })
+}
+
+/// As [`strict_cast`], where dates and zoneless timestamps are on the clock of `zone`. Units must be microseconds.
+pub fn cast_in_zone(array: &dyn Array, to: &DataType, zone: Tz) -> Result<ArrayRef, ArrowError> {
+    let is_instant = |data_type: &DataType| matches!(data_type, DataType::Timestamp(_, Some(_)));
+    let is_wall = |data_type: &DataType| matches!(data_type, DataType::Date32 | DataType::Timestamp(_, None));
+    let shift = match (array.data_type(), to) {
+        (from, to) if is_wall(from) && is_instant(to) => zone::to_instant,
+        (from, to) if is_instant(from) && is_wall(to) => zone::to_wall,
+        _ => return strict_cast(array, to),
+    };
+    let micros = strict_cast(
+        array,
+        &DataType::Timestamp(TimeUnit::Microsecond, is_instant(array.data_type()).then(|| UTC.into())),
+    )?;
+    let shifted = micros
+        .as_primitive::<TimestampMicrosecondType>()
+        .unary::<_, TimestampMicrosecondType>(|micros| shift(&zone, micros));
+    strict_cast(&shifted.with_timezone_opt(is_instant(to).then_some(UTC)), to)
 }
 
 /// Floats as integers of the same order, and back: the mapping is its own inverse.

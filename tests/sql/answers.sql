@@ -48,3 +48,25 @@ SELECT count(*) FROM orders o WHERE NOT EXISTS (SELECT 1 FROM stores s WHERE s.s
 SELECT id, city, total FROM orders JOIN stores USING (store_id) JOIN (SELECT store_id, sum(amount) AS total FROM orders GROUP BY 1) t USING (store_id) WHERE id < 99
 SELECT id FROM orders WHERE amount > (SELECT avg(amount) * 1.9 FROM orders) ORDER BY amount DESC, id LIMIT 7
 WITH RECURSIVE chain AS (SELECT 1::bigint AS n UNION ALL SELECT id + 1 FROM chain JOIN orders ON id = n WHERE n < 5) SELECT * FROM chain
+
+SELECT count(*) FROM orders WHERE store_id NOT IN (SELECT region_id FROM stores) OR id = 1
+SELECT count(*) FROM orders WHERE id < 200 AND (NOT (store_id IN (SELECT store_id FROM stores WHERE area > 9)) OR id = 1)
+SELECT count(*) FROM stores s WHERE store_id NOT IN (SELECT region_id FROM stores o WHERE o.city = s.city)
+
+-- Where DataFusion's own answer differs
+SELECT count(*) FROM orders WHERE TIMESTAMPTZ '2024-03-01' - at < INTERVAL '7 days' AND wall - TIMESTAMP '2024-01-01' BETWEEN '1 month' AND INTERVAL '2000 hours'
+SELECT INTERVAL '36 hours' > INTERVAL '1 day', never - TIMESTAMP '2024-01-01' > INTERVAL '1 day', extract(hour FROM never - TIMESTAMP '2024-01-01') FROM edges
+SELECT extract(epoch FROM avg(at - wall)), extract(epoch FROM max(wall) - min(wall)), extract(second FROM TIMESTAMP '2024-01-01 00:00:01.5') FROM orders
+SELECT day + INTERVAL '12 hours', day - quantity * INTERVAL '1 day', wall + INTERVAL '1 month' / 4, at + INTERVAL '1 day', at::time FROM orders WHERE id % 80 = 0
+SELECT count(*) FROM orders WHERE day > DATE '2024-03-01' - INTERVAL '36 hours' AND day <= TIMESTAMPTZ '2024-07-01 00:00' AND day <> TIMESTAMP '2024-05-01'
+SELECT to_char(day, 'YYYY-MM'), to_char(at, 'Dy, DD Mon yyyy "at" HH24:MI Q'), to_date('01/03/2025', 'DD/MM/YYYY'), to_timestamp(253402214400) > at FROM orders WHERE id % 500 = 0
+SELECT date_bin(INTERVAL '15 minutes', wall, TIMESTAMP '2001-01-01'), date_trunc('hour', at), date_trunc('quarter', at), extract(month FROM day) / 12 FROM orders WHERE id % 90 = 0
+SELECT count(*) FROM orders WHERE id = 2 OR NOT paid IS DISTINCT FROM true AND mode IS NOT DISTINCT FROM 'air' OR id = 7 AND paid
+SELECT count(*) FILTER (WHERE amount::numeric(10, 0) = 11), count(*) FILTER (WHERE amount > '10.499'), count(*) FILTER (WHERE wall = '2024-01-01 02:43:00+05') FROM orders
+SELECT 2000000 / avg(amount), avg(amount * 100) * avg(amount * 100), 10000.00 / 3 * (10000.00 / 3), round(2.5::float8), sign(-2.5) FROM orders
+SELECT count(DISTINCT quantity * 0::float8), localtimestamp > '2020-01-01' FROM orders
+SELECT id, id, wall::date, wall, id AS top, 1, 1 FROM orders ORDER BY wall::date DESC, 1 OFFSET 2 ROWS FETCH FIRST 3 ROWS ONLY
+SELECT day, count(*) FROM (SELECT *, day::text FROM regions, (SELECT DATE '2024-01-01' AS day) d LIMIT 1) q (a, b, day, c) GROUP BY 1
+SELECT DISTINCT ON (mode) mode, quantity + 1 FROM orders ORDER BY mode, quantity + 1 DESC
+SELECT DISTINCT quantity + 1 FROM orders ORDER BY quantity + 1 LIMIT 2
+SELECT wall::date, sum(quantity) FROM orders GROUP BY wall::date HAVING max(wall) < '2024-01-09' ORDER BY sum(quantity) DESC, 1 LIMIT 3

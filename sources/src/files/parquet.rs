@@ -10,8 +10,8 @@ use arrow::json::writer::{EncoderOptions, make_encoder};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
-use tidemill_model::{ColumnType, Error, Result, zone};
-use tidemill_storage::values::{UTC, arrow_type, batch_of, column_type, optional_ints, strict_cast};
+use tidemill_model::{ColumnType, Error, Result};
+use tidemill_storage::values::{UTC, arrow_type, batch_of, cast_in_zone, column_type, optional_ints, strict_cast};
 
 use super::listing::{Stamp, unreadable};
 use super::{Bounds, Content, File, FileColumn, Wanted};
@@ -127,17 +127,9 @@ fn convert(array: &ArrayRef, Wanted { column, spelling, .. }: &Wanted<'_>) -> Re
             builder.finish()
         }
         (Some(own), kind) if own != *kind && own.is_moment() && kind.is_moment() => {
-            let (is_instant, wants_instant) = (own == ColumnType::TimestampTz, *kind == ColumnType::TimestampTz);
-            let micros = to_type(array, &DataType::Timestamp(TimeUnit::Microsecond, is_instant.then(|| UTC.into())))
-                .map_err(failed)?;
-            let moved = micros.as_primitive::<TimestampMicrosecondType>().unary::<_, TimestampMicrosecondType>(
-                |micros| match () {
-                    () if is_instant => zone::to_wall(&spelling.zone, micros),
-                    () if wants_instant => zone::to_instant(&spelling.zone, micros),
-                    () => micros,
-                },
-            );
-            strict_cast(&moved.with_timezone_opt(wants_instant.then_some(UTC)), &target).map_err(failed)
+            to_type(array, &arrow_type(&own, UTC))
+                .and_then(|own| cast_in_zone(&own, &target, spelling.zone))
+                .map_err(failed)
         }
         _ => to_type(array, &target).map_err(failed),
     }

@@ -133,7 +133,9 @@ impl Transaction {
                 continue;
             }
             pool.unopened -= 1;
-            let join = format!("SET TRANSACTION SNAPSHOT {};", quoted(&self.name));
+            // DDL that waits for the first connection's lock makes this one wait for the DDL, a cycle that the server
+            // cannot see. Giving up fails the attempt, which frees both.
+            let join = format!("SET TRANSACTION SNAPSHOT {}; SET LOCAL lock_timeout = '2s';", quoted(&self.name));
             // A server that is out of connections is read on those that it gave.
             if let Ok((connection, _)) =
                 parking_lot::MutexGuard::unlocked(&mut pool, || self.server.begin(&join, "", &self.cancel))

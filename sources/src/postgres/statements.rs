@@ -1,5 +1,7 @@
 //! The SQL that a PostgreSQL table is sent.
 
+use std::collections::BTreeMap;
+
 use arrow::array::{Array, ArrayRef};
 use tidemill_model::ColumnType;
 
@@ -173,11 +175,24 @@ impl Dialect for Table {
         let literals: Vec<Vec<String>> =
             columns.iter().zip(values).map(|(column, values)| self.literals(*column, values)).collect();
         let cast = |at: usize| if self.mappings[columns[at]].is_uuid { "::uuid" } else { "" };
-        let row = |row: usize| {
-            (0..columns.len()).map(|at| format!("{}{}", literals[at][row], cast(at))).collect::<Vec<_>>().join(", ")
+        let literal = |at: usize, row: usize| format!("{}{}", literals[at][row], cast(at));
+        let count = values.first().map_or(0, |values| values.len());
+        // IN never matches NULL, so rows are listed by which of their columns have values.
+        let mut lists = BTreeMap::<Vec<usize>, Vec<String>>::new();
+        for row in 0..count {
+            let given: Vec<usize> = (0..columns.len()).filter(|at| values[*at].is_valid(row)).collect();
+            let listed = given.iter().map(|at| literal(*at, row)).collect::<Vec<_>>().join(", ");
+            lists.entry(given).or_default().push(format!("({listed})"));
+        }
+        let alternative = |(given, rows): (Vec<usize>, Vec<String>)| {
+            let nulls =
+                (0..columns.len()).filter(|at| !given.contains(at)).map(|at| format!("{} IS NULL", selected[at]));
+            let names = given.iter().map(|at| selected[*at].as_str()).collect::<Vec<_>>().join(", ");
+            nulls
+                .chain((!given.is_empty()).then(|| format!("({names}) IN (VALUES {})", rows.join(", "))))
+                .collect::<Vec<_>>()
+                .join(" AND ")
         };
-        let rows: Vec<String> =
-            (0..values.first().map_or(0, |values| values.len())).map(|at| format!("({})", row(at))).collect();
-        format!("({}) IN (VALUES {})", selected.join(", "), rows.join(", "))
+        format!("({})", lists.into_iter().map(alternative).collect::<Vec<_>>().join(" OR "))
     }
 }

@@ -236,7 +236,10 @@ impl Cells {
         let values = column(outcome.value);
         let ints = match how {
             Use::FloatSum => {
-                return Ok(Arc::new(Float64Array::new(values.map(|bits| f64::from_bits(bits as u64)).collect(), nulls)));
+                return Ok(Arc::new(Float64Array::new(
+                    values.map(|bits| f64::from_bits(bits as u64)).collect(),
+                    nulls,
+                )));
             }
             Use::LowHalves => {
                 let sums = values

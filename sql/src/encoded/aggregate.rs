@@ -71,7 +71,6 @@ struct Groups {
 
 impl Layout {
     fn new(compiler: &mut Compiler<'_>, partial: &Partial, schema: &SchemaRef) -> Result<Self> {
-        compiler.decodes = compiler.any_coder_decodes();
         let mut keys = compiler.keys(&partial.groups, COMBINATIONS_MAX);
         if !keys.uncoded.is_empty() && keys.combinations > COMBINATIONS_MAX_WITH_UNCODED {
             keys = compiler.keys(&partial.groups, COMBINATIONS_MAX_WITH_UNCODED);

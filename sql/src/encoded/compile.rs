@@ -157,17 +157,6 @@ impl<'a> Compiler<'a> {
         self.coders.len() - 1
     }
 
-    /// Whether making the coder's codes decodes rows.
-    pub fn any_coder_decodes(&self) -> bool {
-        use super::number::Number::Decoded;
-        self.coders.iter().any(|coder| {
-            matches!(
-                coder,
-                Coder::Hashed { .. } | Coder::Offset { value: Decoded(_), .. } | Coder::Sparse { key: Decoded(_), .. }
-            )
-        })
-    }
-
     pub fn schema(&self) -> &DFSchema {
         &self.environment.schema
     }

@@ -35,6 +35,8 @@ pub(super) struct Domain {
     pub len: usize,
     /// Whether no row that passes has code 0.
     pub lacks_zero: bool,
+    /// Whether making the codes decodes rows.
+    pub decodes: bool,
     /// For one of the table's own columns, how many of its values share a code.
     pub unit: Option<i64>,
 }
@@ -114,6 +116,7 @@ impl Compiler<'_> {
             len: values.len(),
             columns: vec![(column.clone(), values)],
             lacks_zero: !has_nulls,
+            decodes: false,
             unit: Some(unit),
         });
         self.domains.len() - 1
@@ -223,6 +226,7 @@ impl Compiler<'_> {
         });
         let values = formulas.evaluate(arrays.collect::<Option<_>>()?, domain.len).ok()?;
         self.is_kept[domain.coder] |= domain.unit.is_none();
+        self.decodes |= domain.decodes;
         Some((domain.coder, values))
     }
 }

@@ -363,6 +363,7 @@ impl Compiler<'_> {
             columns,
             len,
             lacks_zero: link.kind == LinkKind::Inner || always_matches,
+            decodes: self.decodes,
             unit: None,
         });
         match link.kind {

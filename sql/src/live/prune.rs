@@ -9,7 +9,10 @@ use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNodeRecu
 use datafusion::common::{DFSchema, Result, ScalarValue};
 use datafusion::execution::SessionState;
 use datafusion::functions_aggregate::expr_fn::max;
-use datafusion::logical_expr::{BinaryExpr, Expr, JoinType, LogicalPlan, LogicalPlanBuilder, Operator, lit};
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::{
+    BinaryExpr, Expr, Filter, Join, JoinType, LogicalPlan, LogicalPlanBuilder, Operator, Subquery, lit,
+};
 use datafusion::physical_plan::collect;
 use tidemill_storage::values::from_ints;
 
@@ -19,6 +22,7 @@ use crate::flatten::{Flat, Leaf, Origin, inline, is_movable};
 use crate::operator::physical;
 use crate::rewrite::{Rewriter, Scope};
 use crate::semantics::arithmetic;
+use crate::session::is_repeatable;
 use crate::table::ModelTable;
 
 /// A hybrid table's partition column, and its first live value.
@@ -104,43 +108,86 @@ impl<'a> Seam<'a> {
     }
 }
 
-/// A join that keeps only those rows of a hybrid table whose `key` is at most the result of `greatest`.
+/// A join or filter that keeps only those rows of a hybrid table whose `key` is at most the result of `greatest`.
 struct Bound {
     leaf: Leaf,
     key: Expr,
     greatest: LogicalPlan,
 }
 
-/// The bounds that the join at `plan` puts on hybrid tables, each with the position of the input that it concerns.
+/// Pairs of which the first is at most the second in each row that passes `condition`.
+fn at_most(condition: &Expr) -> Vec<(&Expr, &Expr)> {
+    let pairs = split_conjunction(condition).into_iter().flat_map(|part| match part {
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Lt | Operator::LtEq, right })
+        | Expr::BinaryExpr(BinaryExpr { left: right, op: Operator::Gt | Operator::GtEq, right: left }) => {
+            vec![(&**left, &**right)]
+        }
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) => {
+            vec![(&**left, &**right), (&**right, &**left)]
+        }
+        _ => Vec::new(),
+    });
+    pairs.collect()
+}
+
+/// Where a node drops the rows of an input whose key is above all of some values: the input's position, the key,
+/// and the plan and expression that give those values.
+fn limits(plan: &LogicalPlan) -> Vec<(usize, &Expr, &Arc<LogicalPlan>, Expr)> {
+    let is_over =
+        |expr: &Expr, plan: &LogicalPlan| expr.column_refs().into_iter().all(|column| plan.schema().has_column(column));
+    let mut limits = Vec::new();
+    match plan {
+        LogicalPlan::Filter(filter) => {
+            for (key, limit) in at_most(&filter.predicate) {
+                let Expr::ScalarSubquery(Subquery { subquery, outer_ref_columns, .. }) = limit else { continue };
+                limits.extend(
+                    subquery
+                        .schema()
+                        .columns()
+                        .pop()
+                        .filter(|_| outer_ref_columns.is_empty())
+                        .map(|value| (0, key, subquery, Expr::Column(value))),
+                );
+            }
+        }
+        LogicalPlan::Join(join) => {
+            let sides = [(&join.left, &join.right, JoinType::Right), (&join.right, &join.left, JoinType::Left)];
+            for (side, (own, other, outer)) in sides.into_iter().enumerate() {
+                let drops_unmatched =
+                    [JoinType::Inner, JoinType::LeftSemi, JoinType::RightSemi, outer].contains(&join.join_type);
+                let pairs = join
+                    .on
+                    .iter()
+                    .flat_map(|(left, right)| [(left, right), (right, left)])
+                    .chain(join.filter.iter().flat_map(at_most));
+                let pairs = pairs.filter(|(key, limit)| drops_unmatched && is_over(key, own) && is_over(limit, other));
+                limits.extend(pairs.map(|(key, limit)| (side, key, other, limit.clone())));
+            }
+        }
+        _ => {}
+    }
+    limits
+}
+
+/// The bounds that `plan` puts on hybrid tables, each with the position of the input that it concerns.
 fn bounds(plan: &LogicalPlan, state: &SessionState) -> Result<Vec<(usize, Bound)>> {
-    let LogicalPlan::Join(join) = plan else { return Ok(Vec::new()) };
-    let drops_unmatched = [
-        matches!(join.join_type, JoinType::Inner | JoinType::LeftSemi | JoinType::RightSemi | JoinType::Right),
-        matches!(join.join_type, JoinType::Inner | JoinType::LeftSemi | JoinType::RightSemi | JoinType::Left),
-    ];
     let mut bounds = Vec::new();
-    for (side, (own, other)) in [(&join.left, &join.right), (&join.right, &join.left)].into_iter().enumerate() {
-        if !drops_unmatched[side] || reads_live_rows(other) || !reads_live_rows(own) {
+    for (side, key, other, limit) in limits(plan) {
+        let own = plan.inputs()[side];
+        if !reads_live_rows(own) || reads_live_rows(other) || !is_movable(&limit) || !is_repeatable(other) {
             continue;
         }
         let flat = Flat::of(own)?;
-        for (own_key, other_key) in
-            join.on.iter().map(|(left, right)| if side == 0 { (left, right) } else { (right, left) })
+        let key = inline(key, own.schema(), &flat.outputs)?;
+        if let Some(leaf) = flat
+            .leaves
+            .iter()
+            .find(|leaf| leaf.link.is_none() && Seam::of(leaf, state).is_some_and(|seam| seam.rises(&key)))
         {
-            let key = inline(own_key, own.schema(), &flat.outputs)?;
-            let is_bounded =
-                |leaf: &&Leaf| leaf.link.is_none() && Seam::of(leaf, state).is_some_and(|seam| seam.rises(&key));
-            if let Some(leaf) = flat
-                .leaves
-                .iter()
-                .find(is_bounded)
-                .filter(|_| is_movable(other_key) && crate::session::is_repeatable(other))
-            {
-                let greatest = LogicalPlanBuilder::new_from_arc(Arc::clone(other))
-                    .aggregate(Vec::<Expr>::new(), [max(other_key.clone())])?
-                    .build()?;
-                bounds.push((side, Bound { leaf: leaf.clone(), key, greatest }));
-            }
+            let greatest = LogicalPlanBuilder::new_from_arc(Arc::clone(other))
+                .aggregate(Vec::<Expr>::new(), [max(limit)])?
+                .build()?;
+            bounds.push((side, Bound { leaf: leaf.clone(), key, greatest }));
         }
     }
     Ok(bounds)
@@ -198,10 +245,12 @@ pub(crate) async fn prune(plan: LogicalPlan, state: &Arc<SessionState>) -> Resul
                     || Seam::of(&leaf, state)
                         .is_some_and(|seam| seam.starts_past(&key, Operator::Gt, &lit(limit.clone())))
             };
-            if let (LogicalPlan::Join(join), Origin::Table(_, bounded), true) =
-                (&mut node, &leaf.origin, answers.get(&greatest).is_some_and(excludes))
-            {
-                let input = if side == 0 { &mut join.left } else { &mut join.right };
+            let input = match &mut node {
+                LogicalPlan::Join(join) if side == 1 => &mut join.right,
+                LogicalPlan::Join(Join { left: input, .. }) | LogicalPlan::Filter(Filter { input, .. }) => input,
+                _ => continue,
+            };
+            if let (Origin::Table(_, bounded), true) = (&leaf.origin, answers.get(&greatest).is_some_and(excludes)) {
                 let pruned = without_live_rows(input.as_ref().clone(), |scan| {
                     Ok(matches!(scan, LogicalPlan::TableScan(scan) if scan == bounded.as_ref()))
                 })?;

@@ -14,8 +14,7 @@ use datafusion::logical_expr::{
 };
 use tidemill_storage::values::strict_cast;
 
-/// The places of a decimal quotient or average.
-pub(crate) const QUOTIENT_SCALE: i8 = 16;
+use super::numbers::QUOTIENT_SCALE;
 
 pub(crate) fn exact_sum() -> Arc<AggregateUDF> {
     static SUM: LazyLock<Arc<AggregateUDF>> = LazyLock::new(|| Arc::new(Adjusted(Sum::new().into()).into()));

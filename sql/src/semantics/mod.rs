@@ -1,7 +1,11 @@
 //! PostgreSQL's answers where DataFusion's defaults would mislead.
 
 mod aggregates;
-mod functions;
+mod date_bounds;
+mod function;
+mod intervals;
+mod moments;
+mod numbers;
 mod rules;
 
 use std::sync::Arc;
@@ -15,8 +19,9 @@ use datafusion::optimizer::{Analyzer, Optimizer};
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::sqlparser::ast::{self, TimezoneInfo};
 
-pub(crate) use self::aggregates::{QUOTIENT_SCALE, exact_sum, sum_out_of_range};
-pub(crate) use self::functions::{TIMEZONE, arithmetic};
+pub(crate) use self::aggregates::{exact_sum, sum_out_of_range};
+pub(crate) use self::moments::TIMEZONE;
+pub(crate) use self::numbers::arithmetic;
 
 #[derive(Debug)]
 struct Types {
@@ -33,7 +38,7 @@ impl TypePlanner for Types {
             ast::DataType::Time(_, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => {
                 Some(DataType::Time64(TimeUnit::Microsecond))
             }
-            ast::DataType::Uuid | ast::DataType::JSON | ast::DataType::JSONB => Some(DataType::Utf8View),
+            ast::DataType::JSON | ast::DataType::JSONB => Some(DataType::Utf8View),
             // DataFusion's FLOAT is the narrow one.
             ast::DataType::Float(ast::ExactNumberInfo::None) => Some(DataType::Float64),
             _ => None,
@@ -53,11 +58,13 @@ pub(crate) fn state(
     // The rewrites may make a column nullable that cannot in fact be NULL.
     options.execution.skip_physical_aggregate_schema_check = true;
     let mut analyzer = Analyzer::new().rules;
-    analyzer.insert(0, Arc::new(rules::BeforeCoercion));
+    analyzer.insert(0, Arc::new(rules::BeforeCoercion { zone }));
     analyzer.push(Arc::new(rules::AfterCoercion { zone }));
     let mut optimizer = Optimizer::new().rules;
     // The encoded operator counts distinct values without a second aggregate.
     optimizer.retain(|rule| rule.name() != "single_distinct_aggregation_to_group_by");
+    let simplifies = optimizer.iter().position(|rule| rule.name() == "simplify_expressions").unwrap_or(0);
+    optimizer.insert(simplifies + 1, Arc::new(date_bounds::DateBounds));
     let builder = SessionStateBuilder::new()
         .with_config(config)
         .with_default_features()
@@ -65,7 +72,8 @@ pub(crate) fn state(
         .with_analyzer_rules(analyzer)
         .with_optimizer_rules(optimizer);
     let mut state = finish(builder).build();
-    state.register_udf(functions::timezone(zone))?;
+    state.register_expr_planner(Arc::new(intervals::ScaledLengths))?;
+    state.register_udf(moments::timezone(zone))?;
     state.register_udaf(exact_sum())?;
     state.register_udaf(aggregates::precise_avg())?;
     Ok(state)

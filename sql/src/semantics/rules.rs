@@ -6,27 +6,43 @@ use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{DFSchema, Result, ScalarValue};
 use datafusion::functions::math::expr_fn::round;
+use datafusion::logical_expr::expr::{InSubquery, ScalarFunction, SetComparison, SetQuantifier};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, Union, cast, lit};
+use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, Union, cast, lit, try_cast};
 use datafusion::optimizer::AnalyzerRule;
 
-use super::QUOTIENT_SCALE;
-use super::functions::{checked, round_half_even, timezone};
+use super::function::Kernel;
+use super::intervals::{Length, is_length};
+use super::moments::{ParseTimestamp, Truncate, strftime, timestamp, timezone};
+use super::numbers::{Checked, PRODUCT_SCALE_MAX, RoundHalfEven, Rounded};
 
 /// Applies `rewrite` to every expression from the leaves up, and keeps the names of the plan's columns.
-fn rewrite_all(plan: LogicalPlan, rewrite: impl Fn(Expr, &DFSchema) -> Result<Expr>) -> Result<LogicalPlan> {
+/// `finish` is then given each node.
+fn rewrite_all(
+    plan: LogicalPlan,
+    rewrite: impl Fn(Expr, &DFSchema) -> Result<Expr>,
+    finish: impl Fn(&mut LogicalPlan) -> Result<()>,
+) -> Result<LogicalPlan> {
     plan.transform_up_with_subqueries(|plan| {
         let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
-        let rewritten = plan.map_expressions(|expr| {
+        let rewrite_named = |expr: Expr| {
             let name = names.save(&expr);
             Ok(expr
                 .transform_up(|expr| rewrite(expr, &schema).map(Transformed::yes))?
                 .update_data(|expr| name.restore(expr)))
+        };
+        let mut rewritten = plan.map_expressions(|expr| {
+            if matches!(expr, Expr::GroupingSet(_)) { expr.map_children(rewrite_named) } else { rewrite_named(expr) }
         })?;
+        finish(&mut rewritten.data)?;
         Ok(Transformed::yes(match rewritten.data {
             LogicalPlan::Union(union) => {
-                let has_nanoseconds = union.schema.fields().iter().any(|field| is_nanoseconds(field.data_type()));
+                let has_nanoseconds = union
+                    .schema
+                    .fields()
+                    .iter()
+                    .any(|field| matches!(field.data_type(), DataType::Timestamp(TimeUnit::Nanosecond, _)));
                 LogicalPlan::Union(if has_nanoseconds { Union::try_new_with_loose_types(union.inputs)? } else { union })
             }
             other => other.recompute_schema()?,
@@ -35,13 +51,17 @@ fn rewrite_all(plan: LogicalPlan, rewrite: impl Fn(Expr, &DFSchema) -> Result<Ex
     .data()
 }
 
-fn is_nanoseconds(data_type: &DataType) -> bool {
-    matches!(data_type, DataType::Timestamp(TimeUnit::Nanosecond, _))
-}
-
 /// The type, if it can be told yet.
 fn type_of(expr: &Expr, schema: &DFSchema) -> DataType {
     expr.get_type(schema).unwrap_or(DataType::Null)
+}
+
+fn text(expr: &Expr) -> Option<&str> {
+    expr.as_literal()?.try_as_str()?
+}
+
+fn replace(expr: &mut Expr, with: impl FnOnce(Expr) -> Expr) {
+    *expr = with(std::mem::take(expr));
 }
 
 /// Nanoseconds reach only to 2262, so functions that give them are cast to microseconds.
@@ -53,12 +73,15 @@ fn without_nanoseconds(call: Expr, schema: &DFSchema) -> Expr {
 }
 
 #[derive(Debug)]
-pub(super) struct BeforeCoercion;
+pub(super) struct BeforeCoercion {
+    pub zone: Tz,
+}
 
 /// The operands of `expr` that are brought to one type.
 fn alike_operands(expr: &mut Expr) -> Vec<&mut Expr> {
     const CHOOSERS: [&str; 6] = ["coalesce", "greatest", "least", "nullif", "nvl", "make_array"];
     match expr {
+        Expr::BinaryExpr(BinaryExpr { op: Operator::StringConcat, .. }) => Vec::new(),
         Expr::BinaryExpr(BinaryExpr { left, right, .. }) => vec![left, right],
         Expr::Between(between) => vec![&mut between.expr, &mut between.low, &mut between.high],
         Expr::InList(list) => [list.expr.as_mut()].into_iter().chain(&mut list.list).collect(),
@@ -70,38 +93,159 @@ fn alike_operands(expr: &mut Expr) -> Vec<&mut Expr> {
     }
 }
 
+fn align_operands(expr: &mut Expr, schema: &DFSchema) {
+    let compares = match &*expr {
+        Expr::BinaryExpr(binary) => !binary.op.is_numerical_operators(),
+        other => matches!(other, Expr::Between(_) | Expr::InList(_)),
+    };
+    let operands: Vec<_> =
+        alike_operands(expr).into_iter().map(|operand| (type_of(operand, schema), operand)).collect();
+    let [has_float, has_decimal, has_length] =
+        [DataType::is_floating, DataType::is_decimal, is_length].map(|test| operands.iter().any(|(of, _)| test(of)));
+    for (data_type, operand) in operands {
+        match text(operand).map(|text| text.trim().split_once('.').map_or(0, |(_, places)| places.len())) {
+            // DataFusion would make the float a decimal, and lose its small digits or fail on its large ones.
+            _ if has_float && data_type.is_decimal() => replace(operand, |decimal| cast(decimal, DataType::Float64)),
+            _ if has_length && compares => replace(operand, |length| Length::Span.call(vec![length])),
+            // It would round the text to the other operand's places.
+            Some(places @ ..=38) if has_decimal => {
+                replace(operand, |number| cast(number, DataType::Decimal128(38, places as i8)))
+            }
+            _ => {}
+        }
+    }
+}
+
+/// DataFusion takes NULL for false in an `IN (subquery)` that is not a whole, uncorrelated condition. That is
+/// harmless only under AND and OR. Its `= ANY` is slower, and right.
+fn with_null_aware_subqueries(condition: Expr, is_whole: bool, is_positive: bool) -> Result<Expr> {
+    let (is_whole, is_positive) = match condition {
+        Expr::InSubquery(InSubquery { expr, subquery, negated })
+            if !is_positive || (negated && !(is_whole && subquery.outer_ref_columns.is_empty())) =>
+        {
+            let (op, quantifier) =
+                if negated { (Operator::NotEq, SetQuantifier::All) } else { (Operator::Eq, SetQuantifier::Any) };
+            return Ok(Expr::SetComparison(SetComparison { expr, subquery, op, quantifier }));
+        }
+        Expr::BinaryExpr(BinaryExpr { op: Operator::And, .. }) => (is_whole, is_positive),
+        Expr::BinaryExpr(BinaryExpr { op: Operator::Or, .. }) => (false, is_positive),
+        _ => (false, false),
+    };
+    condition
+        .map_children(|child| with_null_aware_subqueries(child, is_whole, is_positive).map(Transformed::yes))
+        .data()
+}
+
+impl BeforeCoercion {
+    fn binary(&self, BinaryExpr { mut left, op, mut right }: BinaryExpr, schema: &DFSchema) -> Expr {
+        use DataType::{Date32, Decimal128, Timestamp};
+        // PostgreSQL's date parts are not integers, so their quotients have fractions.
+        if op == Operator::Divide
+            && matches!(left.as_ref(), Expr::ScalarFunction(call) if call.name() == "date_part")
+            && type_of(&left, schema).is_integer()
+        {
+            replace(&mut left, |part| cast(part, Decimal128(20, 0)));
+        }
+        let (of_left, of_right) = (type_of(&left, schema), type_of(&right, schema));
+        let decimal = |operand: Box<Expr>, of: &DataType| {
+            if of.is_integer() { cast(*operand, Decimal128(20, 0)) } else { *operand }
+        };
+        let are_decimals = [&of_left, &of_right].iter().all(|of| of.is_integer() || matches!(of, Decimal128(..)))
+            && (of_left.is_decimal() || of_right.is_decimal());
+        match (&of_left, op, &of_right) {
+            (_, Operator::Divide, _) if are_decimals => {
+                return Rounded(op).call(vec![decimal(left, &of_left), decimal(right, &of_right)]);
+            }
+            (Decimal128(_, a), Operator::Multiply, Decimal128(_, b)) if a + b > PRODUCT_SCALE_MAX => {
+                return Rounded(op).call(vec![*left, *right]);
+            }
+            // Arrow would keep the date, and drop the hours.
+            (Date32, Operator::Plus | Operator::Minus, length) if is_length(length) => {
+                replace(&mut left, |day| cast(day, timestamp(None)))
+            }
+            (length, Operator::Plus, Date32) if is_length(length) => {
+                replace(&mut right, |day| cast(day, timestamp(None)))
+            }
+            (Timestamp(_, None) | Date32, Operator::Minus, Timestamp(_, Some(_))) => {
+                replace(&mut left, |wall| cast(wall, timestamp(Some(self.zone))))
+            }
+            (Timestamp(_, Some(_)), Operator::Minus, Timestamp(_, None) | Date32) => {
+                replace(&mut right, |wall| cast(wall, timestamp(Some(self.zone))))
+            }
+            _ => {}
+        }
+        Expr::BinaryExpr(BinaryExpr { left, op, right })
+    }
+
+    fn function(&self, mut call: ScalarFunction, schema: &DFSchema) -> Result<Expr> {
+        match (call.func.name(), &mut call.args[..]) {
+            ("to_char" | "to_date" | "to_timestamp", [_, template]) => {
+                if let Some(format) = text(template).filter(|template| {
+                    !template.contains('%') && !["pretty", "iso8601"].contains(&template.to_lowercase().as_str())
+                }) {
+                    *template = lit(strftime(format)?);
+                }
+            }
+            ("to_timestamp", [value]) if type_of(value, schema).is_string() => {
+                return Ok(ParseTimestamp(Some(self.zone)).call(call.args));
+            }
+            ("date_part", [part, value]) => {
+                let is_part = |name: &str| {
+                    text(part).is_some_and(|part| part.trim_end_matches(['s', 'S']).eq_ignore_ascii_case(name))
+                };
+                if matches!(type_of(value, schema), DataType::Duration(_)) {
+                    if is_part("epoch") {
+                        return Ok(cast(Length::Span.call(vec![std::mem::take(value)]), DataType::Float64) / lit(1e9));
+                    }
+                    replace(value, |duration| Length::Justified.call(vec![duration]));
+                }
+                if is_part("second") {
+                    *part = lit("microsecond");
+                    return Ok(cast(Expr::ScalarFunction(call), DataType::Decimal128(10, 0))
+                        * lit(ScalarValue::Decimal128(Some(1), 7, 6)));
+                }
+            }
+            _ => {}
+        }
+        Ok(without_nanoseconds(Expr::ScalarFunction(call), schema))
+    }
+}
+
 impl AnalyzerRule for BeforeCoercion {
     fn name(&self) -> &str {
         "postgres_operand_types"
     }
 
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
-        rewrite_all(plan, |mut expr, schema| {
-            // DataFusion would make the float a decimal, and lose its small digits or fail on its large ones.
-            let operands: Vec<_> =
-                alike_operands(&mut expr).into_iter().map(|operand| (type_of(operand, schema), operand)).collect();
-            if operands.iter().any(|(data_type, _)| data_type.is_floating()) {
-                for (_, decimal) in operands.into_iter().filter(|(data_type, _)| data_type.is_decimal()) {
-                    *decimal = cast(std::mem::take(decimal), DataType::Float64);
+        let rewrite = |mut expr, schema: &DFSchema| {
+            align_operands(&mut expr, schema);
+            match expr {
+                Expr::ScalarFunction(call) => self.function(call, schema),
+                Expr::BinaryExpr(binary) => Ok(self.binary(binary, schema)),
+                Expr::AggregateFunction(mut call) if call.params.distinct => {
+                    // Adding zero makes a float's two zeros one.
+                    let floats = call.params.args.iter_mut().filter(|argument| type_of(argument, schema).is_floating());
+                    floats.for_each(|float| replace(float, |float| float + lit(0_f32)));
+                    Ok(Expr::AggregateFunction(call))
                 }
+                other => Ok(other),
             }
-            Ok(match expr {
-                Expr::ScalarFunction(_) => without_nanoseconds(expr, schema),
-                Expr::BinaryExpr(BinaryExpr { left, op: Operator::Divide, right }) => {
-                    // Arrow gives a quotient only four places more than its dividend.
-                    let scale = QUOTIENT_SCALE - 4;
-                    match (type_of(&left, schema), type_of(&right, schema)) {
-                        (DataType::Decimal128(_, own), _) if own < scale => {
-                            cast(*left, DataType::Decimal128(38, scale)) / *right
-                        }
-                        (whole, DataType::Decimal128(..)) if whole.is_integer() => {
-                            cast(*left, DataType::Decimal128(38, scale)) / *right
-                        }
-                        _ => *left / *right,
-                    }
+        };
+        rewrite_all(plan, rewrite, |node| {
+            match node {
+                LogicalPlan::Filter(filter) => {
+                    filter.predicate = with_null_aware_subqueries(std::mem::take(&mut filter.predicate), true, true)?
                 }
-                other => other,
-            })
+                LogicalPlan::Sort(sort) => {
+                    let intervals = sort
+                        .expr
+                        .iter_mut()
+                        .filter(|key| matches!(type_of(&key.expr, sort.input.schema()), DataType::Interval(_)));
+                    intervals.for_each(|key| replace(&mut key.expr, |interval| Length::Span.call(vec![interval])));
+                }
+                _ => {}
+            }
+            Ok(())
         })
     }
 }
@@ -112,36 +256,64 @@ pub(super) struct AfterCoercion {
 }
 
 impl AfterCoercion {
-    fn cast(&self, value: Expr, to: &DataType, schema: &DFSchema) -> Expr {
+    /// `finish` is the kind of cast, and `may_fail` whether it fails on bad text.
+    fn cast(
+        &self,
+        value: Expr,
+        to: &DataType,
+        schema: &DFSchema,
+        finish: fn(Expr, DataType) -> Expr,
+        may_fail: bool,
+    ) -> Expr {
+        use DataType::{Date32, Decimal128, Decimal256, Float64, Int64, Time64, Timestamp};
         let from = type_of(&value, schema);
         let convert = |value, zone: &Option<_>| {
-            timezone(self.zone).call(vec![
-                lit(self.zone.name()),
-                cast(value, DataType::Timestamp(TimeUnit::Microsecond, zone.clone())),
-            ])
+            timezone(self.zone)
+                .call(vec![lit(self.zone.name()), cast(value, Timestamp(TimeUnit::Microsecond, zone.clone()))])
         };
         let to = match to {
-            DataType::Timestamp(TimeUnit::Nanosecond, zone) => DataType::Timestamp(TimeUnit::Microsecond, zone.clone()),
+            Timestamp(TimeUnit::Nanosecond, zone) => Timestamp(TimeUnit::Microsecond, zone.clone()),
             other => other.clone(),
         };
         let value = match (&from, &to) {
             // Arrow takes an instant's wall time in UTC, and fails on a wall time that a clock change repeats or skips.
-            (DataType::Timestamp(_, zone @ Some(_)), DataType::Timestamp(_, None)) if self.zone != Tz::UTC => {
+            (Timestamp(_, zone @ Some(_)), Timestamp(_, None) | Time64(_)) if self.zone != Tz::UTC => {
                 convert(value, zone)
             }
-            (DataType::Timestamp(_, None) | DataType::Date32, DataType::Timestamp(_, Some(_)))
-                if self.zone != Tz::UTC =>
-            {
-                convert(value, &None)
+            (Timestamp(_, None) | Date32, Timestamp(_, Some(_))) if self.zone != Tz::UTC => convert(value, &None),
+            (_, Timestamp(_, zone)) if from.is_string() && may_fail => {
+                ParseTimestamp(zone.as_ref().map(|_| self.zone)).call(vec![value])
             }
-            (DataType::Int64, DataType::Timestamp(_, zone)) => {
-                cast(value, DataType::Timestamp(TimeUnit::Second, zone.clone()))
-            }
-            (DataType::Decimal128(_, 1..) | DataType::Decimal256(_, 1..), _) if to.is_integer() => round(vec![value]),
-            _ if from.is_floating() && to.is_integer() => round_half_even(cast(value, DataType::Float64)),
+            (Int64, Timestamp(_, zone)) => cast(value, Timestamp(TimeUnit::Second, zone.clone())),
+            (Decimal128(_, 1..) | Decimal256(_, 1..), _) if to.is_integer() => round(vec![value]),
+            // The optimizer would take a cast that only rounds out of a comparison.
+            (Decimal128(_, more), Decimal128(_, fewer)) if fewer < more => round(vec![value, lit(i32::from(*fewer))]),
+            _ if from.is_floating() && to.is_integer() => RoundHalfEven.call(vec![cast(value, Float64)]),
             _ => value,
         };
-        cast(value, to)
+        finish(value, to)
+    }
+
+    fn function(&self, mut call: ScalarFunction, schema: &DFSchema) -> Expr {
+        match (call.func.name(), &mut call.args[..]) {
+            ("date_trunc", [_, value])
+                if matches!(type_of(value, schema), DataType::Timestamp(TimeUnit::Microsecond, _)) =>
+            {
+                return Truncate.call(call.args);
+            }
+            ("to_timestamp", [seconds]) if type_of(seconds, schema).is_numeric() => {
+                let micros = RoundHalfEven.call(vec![cast(std::mem::take(seconds), DataType::Float64) * lit(1e6)]);
+                return cast(cast(micros, DataType::Int64), timestamp(Some(self.zone)));
+            }
+            ("date_bin", [_, _, origin]) => {
+                if let DataType::Timestamp(_, zone) = type_of(origin, schema) {
+                    replace(origin, |origin| cast(origin, DataType::Timestamp(TimeUnit::Nanosecond, zone)));
+                }
+            }
+            ("round", [value]) if type_of(value, schema) == DataType::Float64 => return RoundHalfEven.call(call.args),
+            _ => {}
+        }
+        without_nanoseconds(Expr::ScalarFunction(call), schema)
     }
 }
 
@@ -151,21 +323,23 @@ impl AnalyzerRule for AfterCoercion {
     }
 
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
-        rewrite_all(plan, |expr, schema| {
+        let rewrite = |expr, schema: &DFSchema| {
             let is_integer = |operand: &Expr| type_of(operand, schema).is_integer();
             Ok(match expr {
                 Expr::BinaryExpr(BinaryExpr {
                     left,
                     op: op @ (Operator::Plus | Operator::Minus | Operator::Multiply),
                     right,
-                }) if is_integer(&left) && is_integer(&right) => checked(*left, op, *right),
+                }) if is_integer(&left) && is_integer(&right) => Checked(op).call(vec![*left, *right]),
                 Expr::Negative(value) if is_integer(&value) => {
-                    checked(lit(ScalarValue::new_zero(&value.get_type(schema)?)?), Operator::Minus, *value)
+                    Checked(Operator::Minus).call(vec![lit(ScalarValue::new_zero(&value.get_type(schema)?)?), *value])
                 }
-                Expr::Cast(own) => self.cast(*own.expr, own.field.data_type(), schema),
-                Expr::ScalarFunction(_) => without_nanoseconds(expr, schema),
+                Expr::Cast(own) => self.cast(*own.expr, own.field.data_type(), schema, cast, true),
+                Expr::TryCast(own) => self.cast(*own.expr, own.field.data_type(), schema, try_cast, false),
+                Expr::ScalarFunction(call) => self.function(call, schema),
                 other => other,
             })
-        })
+        };
+        rewrite_all(plan, rewrite, |_| Ok(()))
     }
 }
