@@ -1,4 +1,4 @@
-"""The retail star schema: TPC-H's rows, reshaped as the Star Schema Benchmark reshapes them."""
+"""TPC-H's tables, and a retail star: their rows, reshaped as in the Star Schema Benchmark."""
 
 import re
 import shutil
@@ -63,13 +63,37 @@ def connect(file: Path | str = ":memory:", *, read_only: bool = False) -> duckdb
     return db
 
 
+def generate_tpch(folder: Path, scale: float) -> None:
+    generator = Path(sys.executable).with_name("tpchgen-cli")
+    subprocess.run([generator, "parquet", "-s", f"{scale:g}", "--output-dir", folder], check=True)
+
+
+def import_parquet(parquet: Path, file: Path) -> None:
+    """Make a table in DuckDB's own storage of each Parquet file in a folder."""
+    with connect(file) as db:
+        for table in sorted(parquet.glob("*.parquet")):
+            db.read_parquet(str(table)).create(table.stem)
+
+
+def duckdb_of(parquet: Path) -> Path:
+    """A DuckDB file of a folder's Parquet files, kept beside that folder."""
+    folder = parquet.with_name(f"{parquet.name}-duckdb-{duckdb.__version__}")
+    file = folder / "tables.duckdb"
+    cached(folder, lambda _: import_parquet(parquet, file))
+    return file
+
+
+def tpch_parquet(work: Path, scale: float) -> Path:
+    """A folder with a Parquet file for each of TPC-H's eight tables."""
+    return cached(work / f"tpch-{scale:g}", lambda folder: generate_tpch(folder, scale))
+
+
 def star_parquet(work: Path, scale: float) -> Path:
     """A folder with a Parquet file for each table."""
 
     def build(folder: Path) -> None:
         tpch = folder / "tpch"
-        generator = Path(sys.executable).with_name("tpchgen-cli")
-        subprocess.run([generator, "parquet", "-s", f"{scale:g}", "--output-dir", tpch], check=True)
+        generate_tpch(tpch, scale)
         with connect() as db:
             db.execute("SET temp_directory = ?", [str(tpch / "spill")])
             for file in tpch.glob("*.parquet"):
@@ -85,18 +109,20 @@ def star_duckdb(work: Path, scale: float) -> Path:
     """The same tables in DuckDB's own storage."""
 
     def build(folder: Path) -> None:
-        parquet = star_parquet(work, scale)
-        with connect(folder / "star.duckdb") as db:
-            for name in TABLES:
-                db.read_parquet(str(parquet / f"{name}.parquet")).create(name)
+        import_parquet(star_parquet(work, scale), folder / "star.duckdb")
 
     return cached(work / f"duckdb-{duckdb.__version__}-{scale:g}", build) / "star.duckdb"
 
 
-def star_queries() -> dict[str, str]:
-    """The sixteen dashboard queries by name, without their semicolons."""
-    text = (BENCHES / "star" / "queries.sql").read_text()
+def queries(suite: str) -> dict[str, str]:
+    """The queries of a folder's `queries.sql` by name, without their semicolons."""
+    text = (BENCHES / suite / "queries.sql").read_text()
     return dict(re.findall(r"^-- (\w+)\n([^;]+);", text, re.MULTILINE))
+
+
+def star_queries() -> dict[str, str]:
+    """The sixteen dashboard queries."""
+    return queries("star")
 
 
 def halves(first: date, last: date) -> list[str]:

@@ -33,7 +33,10 @@ def same_value(expected: object, text: str) -> bool:
     except ArithmeticError:
         return False
     if isinstance(expected, float) or len(str(expected).partition(".")[2]) > EXACT_PLACES_MAX:
-        return math.isclose(number, expected, rel_tol=1e-9)
+        # A decimal quotient is cut at its type's last place.
+        places = len(text.partition(".")[2]) if "e" not in text.lower() else 0
+        last_place = 10.0**-places if places >= EXACT_PLACES_MAX else 0
+        return math.isclose(number, expected, rel_tol=1e-9, abs_tol=last_place)
     return number == expected
 
 
@@ -68,6 +71,7 @@ class Verdict:
         self._targets: list[list[str]] = []
         self._compared = 0
         self._wrong = 0
+        self._failed: list[str] = []
 
     def target(self, name: str, measured: str, target: str, *, met: bool) -> None:
         self._targets.append([name, measured, target, "met" if met else "MISSED"])
@@ -86,8 +90,16 @@ class Verdict:
             self._wrong += 1
             progress(f"WRONG ANSWER in {name}: {problem}")
 
+    def failed(self, name: str, reason: object) -> None:
+        self._failed.append(name)
+        progress(f"FAILED {name}: {reason}")
+
     def finish(self) -> None:
-        table("Targets", ["figure", "measured", "target", "result"], self._targets)
+        if self._targets:
+            table("Targets", ["figure", "measured", "target", "result"], self._targets)
+        if self._failed:
+            differing = f"{self._wrong} of {self._compared} answers differ"
+            sys.exit(f"\nFailed: {', '.join(self._failed)}. {differing}.")
         if self._wrong:
             sys.exit(f"\n{self._wrong} of {self._compared} answers differ.")
         print(f"\nAll {self._compared} answers are equal.")

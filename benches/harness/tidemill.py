@@ -5,7 +5,6 @@ import io
 import json
 import shlex
 import subprocess
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from harness.data import WINDOW_DAYS
-from harness.work import emptied, folder_bytes
+from harness.work import emptied, folder_bytes, progress
+
+
+class Failure(SystemExit):
+    """A command that failed. Unless it is caught, it ends the benchmark with its message."""
 
 
 @dataclass(frozen=True)
@@ -26,25 +29,44 @@ class Refresh:
 
 
 class Model:
-    """A model file and its store, both made anew in `folder` and left there to be inspected."""
+    """A model file and its store, both made anew in `folder` and left there to be inspected.
 
-    def __init__(self, binary: Path, folder: Path, definition: str) -> None:
+    With `reuse`, a store that an earlier run filled from the same definition is kept.
+    """
+
+    def __init__(self, binary: Path, folder: Path, definition: str, *, reuse: bool = False) -> None:
         self.binary = binary
-        self.folder = emptied(folder)
         self.file = folder / "model.toml"
         self.store = folder / "store"
+        self._marker = folder / ".refreshed"
+        self.reused = reuse and self._marker.exists() and self.file.read_text() == definition
+        self.folder = folder if self.reused else emptied(folder)
         self.file.write_text(definition)
 
-    def refresh(self, as_of: date, *, wrapper: Sequence[str] = ()) -> Refresh:
+    def refresh(self, as_of: date | None = None, *, wrapper: Sequence[str] = ()) -> Refresh:
         started = time.perf_counter()
-        output = self._run("refresh", "--as-of", str(as_of), wrapper=wrapper)
+        output = self._run("refresh", *(["--as-of", str(as_of)] if as_of else []), wrapper=wrapper)
         seconds = time.perf_counter() - started
+        self._marker.touch()
         return Refresh(seconds, sum(table["rows_read"] for table in json.loads(output)))
+
+    def fill(self, as_of: date | None = None) -> None:
+        """Refresh, unless the store is reused."""
+        if self.reused:
+            progress(f"reusing {self.store}")
+            return
+        progress(f"refreshing {self.file} into {self.store}")
+        refresh = self.refresh(as_of)
+        progress(f"read {refresh.rows_read:,} rows in {refresh.seconds:.1f} s")
+
+    def write_queries(self, queries: Mapping[str, str], name: str = "queries.sql") -> Path:
+        file = self.folder / name
+        file.write_text("".join(f"-- {name}\n{sql};\n" for name, sql in queries.items()))
+        return file
 
     def bench(self, queries: Mapping[str, str], runs: int) -> dict[str, float]:
         """Each query's median in milliseconds, after one warm-up, with caches off."""
-        file = self.folder / "queries.sql"
-        file.write_text("".join(f"-- {name}\n{sql};\n" for name, sql in queries.items()))
+        file = self.write_queries(queries, "timed.sql")
         output = self._run("bench", str(file), "--no-cache", "--runs", str(runs))
         return {row["name"]: row["median_ms"] for row in json.loads(output)}
 
@@ -68,8 +90,17 @@ class Model:
         command += ["--store", str(self.store), "--format", output]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
-            sys.exit(f"{shlex.join(command)}\nexited with {done.returncode}:\n{done.stderr}")
+            raise Failure(f"{shlex.join(command)}\nexited with {done.returncode}:\n{done.stderr}")
         return done.stdout
+
+
+def parquet_model(name: str, parquet: Path, *settings: str) -> str:
+    """A model of a folder's Parquet files, with no policy and no key; `settings` adds lines."""
+    lines = [f'name = "{name}"', *settings]
+    lines += ["", "[sources.files]", f"url = {json.dumps(str(parquet))}"]
+    for file in sorted(parquet.glob("*.parquet")):
+        lines += ["", f"[tables.{file.stem}]", 'source = "files"', f'from = "{file.name}"']
+    return "\n".join(lines) + "\n"
 
 
 def sales_model(url: str, *policy: str) -> str:

@@ -36,7 +36,7 @@ def options(description: str | None) -> argparse.ArgumentParser:
 
 def add_data_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--scale", type=float, default=1, help="1, the default, has 6 million sales rows"
+        "--scale", type=float, default=1, help="1, the default, has 6 million fact rows"
     )
     parser.add_argument("--prepare", action="store_true", help="make the data and measure nothing")
 
