@@ -1,95 +1,261 @@
 """Sixteen dashboard queries on a star schema: tidemill beside DuckDB, each on its own storage.
 
-Both run warm, on every core, without a result cache. A time runs from the SQL text to the last row.
+Both run on every core. A time runs from the SQL text to the last row. The parts:
+
+  queries     each query, warm, without a result cache; and the size on disk
+  cached      each query's first run after a refresh that changed one day of sales, caches on
+  throughput  queries a second with 1, 8 and 64 clients, without a result cache
+  cold        a new process answers last_30_days, with its files in the system's page cache;
+              meant for scale 10
 """
 
+import argparse
 import json
-import os
-from functools import partial
-from statistics import geometric_mean
+import math
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from functools import cache, partial
+from pathlib import Path
+from statistics import geometric_mean, median
 
 import duckdb
 
-from harness import data, work
-from harness.report import Verdict, median_ms, megabytes, table
-from harness.tidemill import Model
+from harness import data, engines, suite, work
+from harness.report import Verdict, median_ms, table
+from harness.suite import DUCKDB
+from harness.tidemill import Failure, Model, Throughput
+
+DEFINITION = (work.BENCHES / "star" / "model.toml").read_text()
+CLIENTS = [1, 8, 64]
+
+CHANGED_DAY = f"order_date = DATE '{data.LAST_DAY - timedelta(7)}'"
+CHANGES = {"quantity": "quantity + 1", "gross": "gross + 1", "revenue": "revenue + 1"}
+
+COLD_DUCKDB = """import sys, time, duckdb
+started = time.perf_counter()
+db = duckdb.connect(sys.argv[1], read_only=True, config={"threads": sys.argv[2]})
+db.execute(sys.argv[3]).fetchall()
+print((time.perf_counter() - started) * 1000)"""
 
 
-def fetch(db: duckdb.DuckDBPyConnection, sql: str) -> None:
-    db.sql(sql).to_arrow_table()
+@cache
+def star_model(binary: Path, work_folder: Path, scale: float, reuse: bool) -> Model:
+    """The refreshed model that the parts at one scale share."""
+    parquet = data.star_parquet(work_folder, scale)
+    definition = DEFINITION.replace('url = "."', f"url = {json.dumps(str(parquet))}")
+    model = Model(binary, work_folder / "runs" / f"star-{scale:g}", definition, reuse=reuse)
+    model.write_queries(data.star_queries())
+    model.fill(data.LAST_DAY)
+    return model
 
 
-def use_tidemills_threads(db: duckdb.DuckDBPyConnection) -> int:
-    """Limit DuckDB to the cores that this process may use, as tidemill limits itself."""
-    threads: int = db.execute("SELECT current_setting('threads')").fetchall()[0][0]
-    if hasattr(os, "sched_getaffinity"):
-        threads = min(threads, len(os.sched_getaffinity(0)))
-    db.execute(f"SET threads = {threads}")
-    return threads
+def each_query(args: argparse.Namespace, queries: Mapping[str, str], verdict: Verdict) -> None:
+    model = star_model(args.tidemill, args.work, args.scale, args.reuse_store)
+    duckdb_file = data.star_duckdb(args.work, args.scale)
+    with suite.open_duckdb(duckdb_file) as db:
+        times = suite.measure(model, db, queries, args.runs, verdict)
+    if args.peers:
+        parquet = data.star_parquet(args.work, args.scale)
+        engines.measure(parquet, queries, args.runs, times, verdict)
+    times.print(f"Star queries at scale {args.scale:g}", args.runs)
+    times.judge_mean(verdict, 5 if args.scale >= 5 else 3)
+    times.judge_slowest(verdict)
+    verdict.at_most("store over DuckDB's file", suite.print_sizes(model, duckdb_file), 1.1)
+
+
+def split_sales(work_folder: Path, scale: float) -> Path:
+    """A folder with `sales` before the refresh window, in it, and in it with one day changed."""
+
+    def build(folder: Path) -> None:
+        window = f"FROM sales WHERE order_date >= DATE '{data.WINDOW_START}'"
+        changed = ", ".join(
+            f"cast_to_type(if({CHANGED_DAY}, {value}, {column}), {column}) AS {column}"
+            for column, value in CHANGES.items()
+        )
+        files = {
+            "archive": f"FROM sales WHERE order_date < DATE '{data.WINDOW_START}'",
+            "window": window,
+            "changed": f"SELECT * REPLACE ({changed}) {window}",
+        }
+        sales = data.star_parquet(work_folder, scale) / "sales.parquet"
+        with data.connect() as db:
+            db.read_parquet(str(sales)).create_view("sales")
+            for name, query in files.items():
+                db.sql(query).write_parquet(str(folder / f"{name}.parquet"))
+
+    return work.cached(work_folder / f"parquet-{scale:g}-split", build)
+
+
+def cached(args: argparse.Namespace, queries: Mapping[str, str], verdict: Verdict) -> None:
+    parquet, split = data.star_parquet(args.work, args.scale), split_sales(args.work, args.scale)
+    definition = DEFINITION.replace('"sales.parquet"', '"sales-*.parquet"')
+    model = Model(args.tidemill, args.work / "runs" / "star-cached", definition)
+    for name in data.TABLES.keys() - {"sales"}:
+        (model.folder / f"{name}.parquet").hardlink_to(parquet / f"{name}.parquet")
+    (model.folder / "sales-archive.parquet").hardlink_to(split / "archive.parquet")
+    window = shutil.copyfile(split / "window.parquet", model.folder / "sales-window.parquet")
+    model.fill(data.LAST_DAY)
+
+    with model.shell() as ask:
+        before = {name: ask(sql) for name, sql in queries.items()}
+        shutil.copyfile(split / "changed.parquet", window)
+        refresh = model.refresh(data.LAST_DAY)
+        work.progress(f"changed one day; the refresh read {refresh.rows_read:,} rows")
+        after = {name: ask(sql) for name, sql in queries.items()}
+
+    work.progress("timing DuckDB with the same change")
+    copy = shutil.copyfile(data.star_duckdb(args.work, args.scale), model.folder / "star.duckdb")
+    with suite.open_duckdb(copy, read_only=False) as db:
+        changes = ", ".join(f"{column} = {value}" for column, value in CHANGES.items())
+        db.execute(f"UPDATE sales SET {changes} WHERE {CHANGED_DAY}")
+        db.execute("CHECKPOINT")
+        rows = {}
+        for name, sql in queries.items():
+            verdict.compare(f"{name} (cached)", db.execute(sql).fetchall(), after[name].rows)
+            theirs = median_ms(partial(suite.fetch, db, sql), args.runs)
+            rows[name] = [before[name].ms, after[name].ms, after[name].round_trip_ms, theirs]
+    copy.unlink()
+
+    rows["total"] = [sum(column) for column in zip(*rows.values(), strict=True)]
+    table(
+        f"After a refresh that changed one day, at scale {args.scale:g}, caches on:"
+        f" tidemill's first run, DuckDB's warm median of {args.runs}",
+        ["query", "empty cache, ms", "after refresh, ms", "with the pipe, ms", f"{DUCKDB}, ms"],
+        ([name, *(f"{ms:.1f}" for ms in times)] for name, times in rows.items()),
+    )
+    _, ours, _, theirs = rows["total"]
+    verdict.at_least("speed-up after a refresh, total", theirs / ours if ours else math.inf, 50)
+
+
+def duckdb_throughput(
+    db: duckdb.DuckDBPyConnection, queries: Mapping[str, str], clients: int, wanted: int
+) -> Throughput:
+    """Run about `wanted` queries in all, on a cursor and a thread for each client.
+
+    Stopping at a deadline would leave the slow queries out of the count. So the work is fixed
+    beforehand, and is at least what it takes to run every query equally often.
+    """
+    names = list(queries)
+    step = 1 if clients % len(names) == 0 else len(names)
+    each = max(1, wanted // (clients * step)) * step
+    times: dict[str, list[float]] = {name: [] for name in names}
+
+    def client(first: int) -> None:
+        with db.cursor() as cursor:
+            for at in range(first, first + each):
+                name = names[at % len(names)]
+                times[name].append(median_ms(partial(suite.fetch, cursor, queries[name]), 1))
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        list(pool.map(client, range(clients)))
+    per_second = clients * each / (time.perf_counter() - started)
+    p95 = {name: sorted(ms)[math.ceil(len(ms) * 0.95) - 1] for name, ms in times.items()}
+    return Throughput(per_second, p95)
+
+
+def throughput(args: argparse.Namespace, queries: Mapping[str, str], verdict: Verdict) -> None:
+    scale = args.throughput_scale
+    model = star_model(args.tidemill, args.work, scale, args.reuse_store)
+    rows = []
+    with suite.open_duckdb(data.star_duckdb(args.work, scale)) as db:
+        for name, sql in queries.items():
+            verdict.compare(f"{name} (throughput)", db.execute(sql).fetchall(), model.query(sql))
+        alone = duckdb_throughput(db, queries, 1, len(queries))
+        in_time = int(alone.per_second * args.duckdb_seconds)
+        for clients in CLIENTS:
+            work.progress(f"timing {clients} client(s)")
+            ours = model.throughput(queries, args.runs, clients)
+            wanted = min(in_time, clients * len(queries) * args.runs)
+            theirs = duckdb_throughput(db, queries, clients, wanted)
+            for engine, result in ("tidemill", ours), (DUCKDB, theirs):
+                p95 = result.p95_ms.values()
+                figures = [result.per_second, geometric_mean(p95), max(p95)]
+                rows.append([engine, str(clients), *(f"{figure:,.1f}" for figure in figures)])
+            ratio = ours.per_second / theirs.per_second
+            verdict.at_least(f"throughput over DuckDB's, {clients} client(s)", ratio, 5)
+    table(
+        f"Throughput at scale {scale:g}, {suite.threads()} threads, with each query's own p95",
+        ["engine", "clients", "queries a second", "p95, geometric mean, ms", "p95, largest, ms"],
+        rows,
+    )
+
+
+def cold(args: argparse.Namespace, _queries: Mapping[str, str], verdict: Verdict) -> None:
+    model = star_model(args.tidemill, args.work, args.scale, args.reuse_store)
+    duckdb_file = data.star_duckdb(args.work, args.scale)
+    sql = data.star_queries()["last_30_days"]
+    with suite.open_duckdb(duckdb_file) as db:
+        verdict.compare("last_30_days (cold)", db.execute(sql).fetchall(), model.query(sql))
+
+    ours = median_ms(partial(model.query, sql), args.runs)
+    command = [sys.executable, "-c", COLD_DUCKDB, str(duckdb_file), str(suite.threads()), sql]
+    inside: list[float] = []
+    process = median_ms(lambda: inside.append(float(subprocess.check_output(command))), args.runs)
+    table(
+        f"A new process answers last_30_days at scale {args.scale:g}, median of {args.runs}",
+        ["what is timed", "ms"],
+        [
+            ["tidemill, from the process's start to its exit", f"{ours:.1f}"],
+            [f"{DUCKDB}, from opening its file to the last row", f"{median(inside):.1f}"],
+            [f"{DUCKDB}, with Python's start, import and exit", f"{process:.1f}"],
+        ],
+    )
+    verdict.at_most("new process over DuckDB without Python's start", ours / median(inside), 2)
+
+
+PARTS = {"queries": each_query, "cached": cached, "throughput": throughput, "cold": cold}
 
 
 def main() -> None:
-    queries = data.star_queries()
     parser = work.options(__doc__)
     work.add_data_options(parser)
-    parser.add_argument("--only", metavar="NAME,...", help="run only these queries")
-    parser.add_argument("--runs", type=work.positive, default=5, help="of each query (default: 5)")
+    suite.add_options(parser)
+    parser.add_argument("--parts", default="queries", metavar="PART,...", help="default: queries")
+    parser.add_argument(
+        "--peers", action="store_true", help="add ClickHouse and stock DataFusion to `queries`"
+    )
+    parser.add_argument(
+        "--throughput-scale",
+        type=float,
+        metavar="SCALE",
+        help="the scale of `throughput` (default: --scale, but at most 1)",
+    )
+    parser.add_argument(
+        "--duckdb-seconds",
+        type=work.positive,
+        default=20,
+        metavar="N",
+        help="about how long DuckDB gets for each number of clients (default: 20)",
+    )
     args = work.start(parser)
-    if args.only:
-        names = args.only.split(",")
-        if unknown := [name for name in names if name not in queries]:
-            parser.error(f"no query {', '.join(unknown)}; choose from {', '.join(queries)}")
-        queries = {name: queries[name] for name in names}
+    args.throughput_scale = args.throughput_scale or min(args.scale, 1)
+    queries = suite.chosen(parser, data.star_queries(), args.only)
+    parts = args.parts.split(",")
+    if unknown := [part for part in parts if part not in PARTS]:
+        parser.error(f"no part {', '.join(unknown)}; choose from {', '.join(PARTS)}")
+    if args.peers:
+        for package in engines.PACKAGES:
+            work.optional_package(package)
 
-    parquet = data.star_parquet(args.work, args.scale)
-    duckdb_file = data.star_duckdb(args.work, args.scale)
+    for scale in {args.throughput_scale if part == "throughput" else args.scale for part in parts}:
+        data.star_duckdb(args.work, scale)
+    if "cached" in parts:
+        split_sales(args.work, args.scale)
     if args.prepare:
         return
 
-    definition = (work.BENCHES / "star" / "model.toml").read_text()
-    definition = definition.replace('url = "."', f"url = {json.dumps(str(parquet))}")
-    model = Model(args.tidemill, args.work / "runs" / "star", definition)
-    work.progress(f"refreshing {model.file} into {model.store}")
-    refresh = model.refresh(data.LAST_DAY)
-    work.progress(f"read {refresh.rows_read:,} rows in {refresh.seconds:.1f} s; timing tidemill")
-    ours = model.bench(queries, args.runs)
-
-    work.progress("timing DuckDB")
     verdict = Verdict()
-    theirs = {}
-    with data.connect(duckdb_file, read_only=True) as db:
-        threads = use_tidemills_threads(db)
-        for name, sql in queries.items():
-            answer = db.execute(sql).fetchall()  # also the warm-up
-            theirs[name] = median_ms(partial(fetch, db, sql), args.runs)
-            verdict.compare(name, answer, model.query(sql))
-
-    for times in ours, theirs:
-        times["geometric mean"] = geometric_mean(times.values())
-    speedups = {name: theirs[name] / ours[name] for name in theirs}
-    peer = f"DuckDB {duckdb.__version__}"
-    table(
-        f"Star queries at scale {args.scale:g}, {threads} threads, median of {args.runs}",
-        ["query", "tidemill, ms", f"{peer}, ms", "speed-up"],
-        (
-            [name, f"{ours[name]:.1f}", f"{theirs[name]:.1f}", f"{speedups[name]:.2f}x"]
-            for name in theirs
-        ),
-    )
-    store_bytes, file_bytes = model.store_bytes(), duckdb_file.stat().st_size
-    table(
-        "Size on disk",
-        ["tables", "tidemill, MB", f"{peer}, MB", "ratio"],
-        [
-            [
-                "all five",
-                megabytes(store_bytes),
-                megabytes(file_bytes),
-                f"{store_bytes / file_bytes:.2f}x",
-            ]
-        ],
-    )
-    verdict.at_least("speed-up over DuckDB, geometric mean", speedups["geometric mean"], 2)
+    for part in parts:
+        try:
+            PARTS[part](args, queries, verdict)
+        except (Failure, duckdb.Error) as failure:
+            verdict.failed(part, failure)
     verdict.finish()
 
 

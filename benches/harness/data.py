@@ -96,6 +96,7 @@ def star_parquet(work: Path, scale: float) -> Path:
         generate_tpch(tpch, scale)
         with connect() as db:
             db.execute("SET temp_directory = ?", [str(tpch / "spill")])
+            db.execute("SET memory_limit = '8GB'")
             for file in tpch.glob("*.parquet"):
                 db.read_parquet(str(file)).create_view(file.stem)
             for name, query in TABLES.items():

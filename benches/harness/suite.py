@@ -53,6 +53,7 @@ def threads() -> int:
 def open_duckdb(file: Path, *, read_only: bool = True) -> Iterator[duckdb.DuckDBPyConnection]:
     with data.connect(file, read_only=read_only) as db:
         db.execute(f"SET threads = {threads()}")
+        fetch(db, "SELECT 1")  # The first one imports pyarrow.
         yield db
 
 

@@ -3,10 +3,12 @@
 import csv
 import io
 import json
+import re
 import shlex
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -26,6 +28,25 @@ class Refresh:
 
     seconds: float
     rows_read: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    rows: list[list[str]]
+    # As `--timing` reports it.
+    ms: float
+    # From writing the statement to reading that report.
+    round_trip_ms: float
+
+
+@dataclass(frozen=True)
+class Throughput:
+    per_second: float
+    p95_ms: dict[str, float]
+
+
+def csv_rows(output: str) -> list[list[str]]:
+    return [row or [""] for row in csv.reader(io.StringIO(output))][1:]
 
 
 class Model:
@@ -72,9 +93,50 @@ class Model:
 
     def query(self, sql: str) -> list[list[str]]:
         """The answer's rows as CSV prints them, so that no decimal passes through a float."""
-        output = self._run("query", sql, "--no-cache", output="csv")
-        _header, *rows = csv.reader(io.StringIO(output))
-        return [row or [""] for row in rows]
+        return csv_rows(self._run("query", sql, "--no-cache", output="csv"))
+
+    def throughput(self, queries: Mapping[str, str], runs: int, clients: int) -> Throughput:
+        """Each client runs every query `runs` times, with caches off."""
+        file = self.write_queries(queries, "timed.sql")
+        options = ["--no-cache", "--runs", str(runs), "--clients", str(clients)]
+        done = finished(self._command("bench", str(file), *options))
+        rate = re.search(r"([\d.]+) queries a second", done.stderr)
+        if rate is None:
+            raise Failure(f"`tidemill bench` printed no rate:\n{done.stderr}")
+        p95 = {row["name"]: row["p95_ms"] for row in json.loads(done.stdout)}
+        return Throughput(float(rate[1]), p95)
+
+    @contextmanager
+    def shell(self) -> Iterator[Callable[[str], Answer]]:
+        """A function that puts a query to one long-lived process, whose caches are on."""
+        command = self._command("query", "--timing", output="csv")
+        # Rows go to a file, so that the process never waits for them to be read.
+        file, pipe = self.folder / "answers.csv", subprocess.PIPE
+        with (
+            file.open("wb") as sink,
+            file.open(newline="") as answers,
+            subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=sink, stderr=pipe) as child,
+        ):
+            assert child.stdin and child.stderr
+            statements, reports = child.stdin, io.TextIOWrapper(child.stderr)
+
+            def ask(sql: str) -> Answer:
+                started, said = time.perf_counter(), ""
+                with suppress(BrokenPipeError):  # Its last words say why.
+                    statements.write(f"{sql};\n".encode())
+                for line in reports:
+                    if timing := re.fullmatch(r"\(([\d.]+) ms\)", line.strip()):
+                        round_trip_ms = (time.perf_counter() - started) * 1000
+                        return Answer(csv_rows(answers.read()), float(timing[1]), round_trip_ms)
+                    said += line
+                    if line.startswith("error"):
+                        break
+                raise Failure(f"{shlex.join(command)}\ngave no answer to {sql}:\n{said}")
+
+            try:
+                yield ask
+            finally:
+                child.kill()
 
     def partition_bytes(self, table: str) -> int:
         partitions: list[dict[str, Any]] = json.loads(self._run("partitions"))
@@ -86,12 +148,18 @@ class Model:
     def _run(
         self, verb: str, *arguments: str, output: str = "json", wrapper: Sequence[str] = ()
     ) -> str:
-        command = [*wrapper, str(self.binary), verb, str(self.file), *arguments]
-        command += ["--store", str(self.store), "--format", output]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            raise Failure(f"{shlex.join(command)}\nexited with {done.returncode}:\n{done.stderr}")
-        return done.stdout
+        return finished([*wrapper, *self._command(verb, *arguments, output=output)]).stdout
+
+    def _command(self, verb: str, *arguments: str, output: str = "json") -> list[str]:
+        command = [str(self.binary), verb, str(self.file), *arguments]
+        return [*command, "--store", str(self.store), "--format", output]
+
+
+def finished(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise Failure(f"{shlex.join(command)}\nexited with {done.returncode}:\n{done.stderr}")
+    return done
 
 
 def parquet_model(name: str, parquet: Path, *settings: str) -> str:

@@ -1,6 +1,7 @@
 """The options that every benchmark takes, and the folders under `--work`."""
 
 import argparse
+import importlib.util
 import os
 import shutil
 import signal
@@ -63,6 +64,15 @@ def positive(text: str) -> int:
 
 def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def optional_package(name: str) -> Path:
+    """The folder of a package from requirements-optional.txt, which has to be installed."""
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        requirements = BENCHES / "requirements-optional.txt"
+        sys.exit(f"{name} is not installed: run `pip install -r {requirements}`")
+    return Path(spec.origin).parent
 
 
 def emptied(folder: Path) -> Path:
