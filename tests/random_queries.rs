@@ -196,14 +196,22 @@ fn the_encoded_operator_agrees_with_plain_datafusion() {
             database.url()
         ));
         project.refresh();
-        // Leaves deleted rows and small segments.
-        database.run("UPDATE f SET a = a + 1, version = 1 WHERE id % 37 = 0 AND id % 5000 < 2500");
+        let (model, queries) = (project.model(), (0..30).map(|_| some_query(&mut random)).collect::<Vec<_>>());
+        let run =
+            |sql, options| rows_of(&model, sql, options).unwrap_or_else(|error| panic!("seed {seed}: {sql}: {error}"));
+        // The cache is filled on one version and read on the next, which has deleted rows and small segments.
+        queries.iter().for_each(|sql| drop(run(sql, QueryOptions::default())));
+        database.run("UPDATE f SET a = a + 1, version = 1 WHERE id % 37 = 0 AND id % 5000 < 2500; UPDATE e SET top = 'top 0' WHERE er = 1");
         project.refresh();
-        let model = project.model();
-        for sql in (0..40).map(|_| some_query(&mut random)) {
-            let run =
-                |options| rows_of(&model, &sql, options).unwrap_or_else(|error| panic!("seed {seed}: {sql}: {error}"));
-            assert_same_rows(run(QueryOptions::default()), run(PLAIN), &format!("seed {seed}: {sql}"));
+        for sql in &queries {
+            let expected = run(sql, PLAIN);
+            for no_cache in [true, false, false] {
+                assert_same_rows(
+                    run(sql, QueryOptions { no_cache, plain: false }),
+                    expected.clone(),
+                    &format!("seed {seed}, no_cache {no_cache}: {sql}"),
+                );
+            }
         }
     }
 }

@@ -63,6 +63,9 @@ pub enum Command {
         /// One statement [default: an interactive shell, or the statements on standard input]
         #[arg(allow_hyphen_values = true)]
         sql: Option<String>,
+        /// Print each statement's time on standard error
+        #[arg(long)]
+        timing: bool,
         #[command(flatten)]
         running: Running,
     },

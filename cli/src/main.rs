@@ -115,9 +115,9 @@ async fn run(Arguments { command, common }: Arguments) -> Result {
                 refresh(&model, options, format).await
             }
         }
-        Command::Query { model, sql, running } => match sql {
-            Some(sql) => query(&open(&model, &common)?, &sql, running.into(), format).await,
-            None => shell::run(&open(&model, &common)?, running.into(), format).await,
+        Command::Query { model, sql, running, timing } => match sql {
+            Some(sql) => shell::timed(&open(&model, &common)?, &sql, running.into(), format, timing).await,
+            None => shell::run(&open(&model, &common)?, running.into(), format, timing).await,
         },
         Command::Partitions { model } => {
             let model = open(&model, &common)?;

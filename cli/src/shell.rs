@@ -10,12 +10,35 @@ use tidemill::{Model, QueryOptions};
 use crate::output::Format;
 use crate::{Result, query, statements};
 
-pub async fn run(model: &Model, options: QueryOptions, format: Format) -> Result {
-    if !std::io::stdin().is_terminal() {
-        for statement in statements::all(&std::io::read_to_string(std::io::stdin())?) {
-            query(model, &statement, options, format).await?;
+pub async fn timed(model: &Model, sql: &str, options: QueryOptions, format: Format, shows_time: bool) -> Result {
+    let started = Instant::now();
+    query(model, sql, options, format).await?;
+    if shows_time {
+        eprintln!("({:.1} ms)", started.elapsed().as_secs_f64() * 1000.0);
+    }
+    Ok(())
+}
+
+/// Runs each statement as soon as it is whole.
+async fn run_input(model: &Model, options: QueryOptions, format: Format, shows_time: bool) -> Result {
+    let mut pending = String::new();
+    for line in std::io::stdin().lines() {
+        let line = line?;
+        pending += &format!("{}\n", line.trim_start_matches('\u{feff}'));
+        if line.contains(';') {
+            let complete;
+            (complete, pending) = statements::split(&pending);
+            for statement in complete {
+                timed(model, &statement, options, format, shows_time).await?;
+            }
         }
-        return Ok(());
+    }
+    if statements::is_blank(&pending) { Ok(()) } else { timed(model, &pending, options, format, shows_time).await }
+}
+
+pub async fn run(model: &Model, options: QueryOptions, format: Format, shows_time: bool) -> Result {
+    if !std::io::stdin().is_terminal() {
+        return run_input(model, options, format, shows_time).await;
     }
     eprintln!("End a statement with `;`. SHOW TABLES lists the tables, Ctrl-C stops a query, and Ctrl-D leaves.");
     let (mut editor, mut pending) = (DefaultEditor::new()?, String::new());
@@ -36,12 +59,8 @@ pub async fn run(model: &Model, options: QueryOptions, format: Format) -> Result
         pending = if statements::is_blank(&rest) { String::new() } else { rest };
         for statement in complete {
             editor.add_history_entry(format!("{};", statement.trim()))?;
-            let started = Instant::now();
             tokio::select! {
-                outcome = query(model, &statement, options, format) => match outcome {
-                    Ok(()) => eprintln!("({:.1} ms)", started.elapsed().as_secs_f64() * 1000.0),
-                    Err(error) => eprintln!("error: {error}"),
-                },
+                outcome = timed(model, &statement, options, format, true) => outcome.unwrap_or_else(|error| eprintln!("error: {error}")),
                 _ = tokio::signal::ctrl_c() => eprintln!("cancelled"),
             }
         }

@@ -103,7 +103,10 @@ impl Model {
         let mut session = session.lock().unwrap_or_else(PoisonError::into_inner);
         match session.as_ref().filter(|session| session.version() == latest) {
             Some(current) => Ok(Arc::clone(current)),
-            None => Ok(Arc::clone(session.insert(Arc::new(Session::new(store, store.latest()?, context, resources)?)))),
+            None => {
+                let next = Session::new(store, store.latest()?, context, resources, session.as_deref())?;
+                Ok(Arc::clone(session.insert(Arc::new(next))))
+            }
         }
     }
 

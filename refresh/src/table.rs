@@ -283,7 +283,7 @@ impl<'a> Work<'a> {
         match self.table.watermark.clone().filter(|_| may_skip) {
             Some(_) if self.files_are_unchanged() => Ok(("skipped", UNCHANGED.to_owned())),
             Some(watermark) => {
-                self.advance_watermark(&marked, watermark)?;
+                self.advance_watermark(&marked, watermark, None)?;
                 let how = if apply == Apply::AddOnly { "added" } else { "added and updated" };
                 let action = if self.options.load == Load::Quick { "quick" } else { "incremental" };
                 Ok((

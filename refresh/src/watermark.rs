@@ -183,6 +183,7 @@ impl Work<'_> {
             return self.advance_watermark(
                 marked,
                 Watermark { ranges: vec![MarkRange { from: None, read_at: self.now, checked: unread }], nulls: unread },
+                None,
             );
         }
         let (ranges, nulls) =
@@ -239,11 +240,17 @@ impl Work<'_> {
     }
 
     /// Reads what is new or has changed in the remembered ranges, and moves the mark.
-    pub fn advance_watermark(&mut self, marked: &Marked, watermark: Watermark) -> Result<()> {
+    /// `found` is the answer to [`Marked::probe_of`], if it has been asked already.
+    pub fn advance_watermark(
+        &mut self,
+        marked: &Marked,
+        watermark: Watermark,
+        found: Option<Vec<Fingerprint>>,
+    ) -> Result<()> {
         let probe = marked.probe_of(self.relation, &watermark);
         let Watermark { mut ranges, mut nulls } = watermark;
         let parts: Vec<Option<Interval>> = intervals(&ranges).into_iter().map(Some).chain([None]).collect();
-        let found = self.relation.fingerprints(&probe)?;
+        let found = found.map_or_else(|| self.relation.fingerprints(&probe), Ok)?;
         let open = ranges.len() - 1;
         let mut states: Vec<&mut Checked> =
             ranges.iter_mut().map(|range| &mut range.checked).chain([&mut nulls]).collect();

@@ -236,7 +236,24 @@ impl Work<'_> {
             .filter(|at| proofs[*at].is_none() || proofs[*at] != self.table.partitions[*at].proof)
             .collect();
         let (skipped, changed_count) = (checked.len() - changed.len(), changed.len());
-        let differing = self.patch(axis, changed, &proofs)?;
+        let follows_archive = !self.table.key.is_empty() && (self.plan.partial.is_none() || self.plan.afresh.is_some());
+        let marked = self.stamp.filter(|_| follows_archive).map(|column| Marked {
+            column,
+            scope: Some(beyond_refresh(axis, window)),
+            apply: Apply::AddAndUpdate,
+        });
+        let (relation, watermark) =
+            (self.relation, self.table.watermark.as_ref().filter(|_| !self.files_are_unchanged()));
+        let probe = marked.as_ref().zip(watermark).map(|(marked, watermark)| marked.probe_of(relation, watermark));
+        // The source checks the archive while the patch is worked on here.
+        let (differing, archive) = std::thread::scope(|scope| {
+            let archive = probe.as_ref().map(|probe| scope.spawn(|| relation.fingerprints(probe)));
+            (
+                self.patch(axis, changed, &proofs),
+                archive.map(|thread| thread.join().unwrap_or_else(|panic| Err(Error::panic(&*panic)))),
+            )
+        });
+        let (differing, archive) = (differing?, archive.transpose()?);
         let patched = changed_count - differing.len();
         let mut reloaded = [forced, differing].concat();
         reloaded.sort_unstable();
@@ -250,16 +267,12 @@ impl Work<'_> {
         self.check_day_numbers(axis)?;
 
         let rows_before = self.rows_read();
-        if let Some(column) = self
-            .stamp
-            .filter(|_| !self.table.key.is_empty() && (self.plan.partial.is_none() || self.plan.afresh.is_some()))
-        {
-            let marked = Marked { column, scope: Some(beyond_refresh(axis, window)), apply: Apply::AddAndUpdate };
-            match self.table.watermark.take() {
-                Some(watermark) if self.files_are_unchanged() => self.table.watermark = Some(watermark),
-                Some(watermark) => self.advance_watermark(&marked, watermark)?,
-                None => self.start_watermark(&marked, self.plan.afresh.is_some())?,
+        match (marked, self.table.watermark.clone().zip(archive)) {
+            (Some(marked), Some((watermark, found))) => self.advance_watermark(&marked, watermark, Some(found))?,
+            (Some(marked), None) if self.table.watermark.is_none() => {
+                self.start_watermark(&marked, self.plan.afresh.is_some())?
             }
+            _ => {}
         }
         let unproven = self.stamp.map(|stamp| self.fresh_stamps(stamp)).transpose()?.unwrap_or_default();
         for at in covered {

@@ -24,7 +24,7 @@ pub(crate) enum Origin {
     Plan(LogicalPlan),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum LinkKind {
     Inner,
     Left,

@@ -161,6 +161,10 @@ impl<'a> Split<'a> {
         Ok(Some(split))
     }
 
+    pub fn has_top(&self) -> bool {
+        self.merges.is_some()
+    }
+
     fn add(&mut self, measure: Measure) -> Result<Expr> {
         let own = column("m", position(&mut self.partial.measures, measure.clone()));
         let Some(merges) = &mut self.merges else { return Ok(own) };

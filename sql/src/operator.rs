@@ -23,6 +23,8 @@ use datafusion::physical_plan::{
 use datafusion::physical_planner::{DefaultPhysicalPlanner, ExtensionPlanner, PhysicalPlanner};
 use futures::stream::BoxStream;
 
+use crate::encoded::Cache;
+
 pub(crate) type BatchStream = BoxStream<'static, Result<RecordBatch>>;
 /// Gives each partition's stream for one run of an operator.
 pub(crate) type Run = Box<dyn Fn(Arc<TaskContext>) -> BatchStream + Send + Sync>;
@@ -35,9 +37,44 @@ pub(crate) struct Setting {
     pub inputs: Vec<Arc<dyn ExecutionPlan>>,
 }
 
+/// What all queries of a store share, beyond DataFusion's memory pool. It rides in the session's configuration.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub threads: usize,
+    pub cache: Cache,
+}
+
+impl Setting {
+    pub fn shared(&self) -> Arc<Shared> {
+        self.state.config().get_extension().unwrap_or_else(|| Arc::new(Shared { threads: 1, cache: Cache::new(0) }))
+    }
+
+    pub fn threads(&self) -> usize {
+        self.shared().threads
+    }
+}
+
+/// Whether DataFusion's own operators get so few rows that spreading them over threads costs more than it saves.
+pub(crate) fn is_light(plan: &LogicalPlan) -> bool {
+    const ROWS_MAX: usize = 100_000;
+    let is_heavy = |node: &LogicalPlan| match node {
+        LogicalPlan::Extension(Extension { node }) => {
+            node.as_any().downcast_ref::<Node>().is_none_or(|node| node.operator.possible_rows() > ROWS_MAX)
+        }
+        // A join can multiply rows, and a table function make any number.
+        other => matches!(other, LogicalPlan::Join(_) | LogicalPlan::TableScan(_) | LogicalPlan::Unnest(_)),
+    };
+    crate::session::has_none(plan, is_heavy)
+}
+
 pub(crate) trait Operator: fmt::Debug + fmt::Display + Send + Sync {
     fn name(&self) -> &'static str;
     fn estimated_rows(&self) -> usize;
+
+    /// About how many rows it gives if its filters let all through.
+    fn possible_rows(&self) -> usize {
+        self.estimated_rows()
+    }
 
     fn partitions(&self, _threads: usize) -> usize {
         1

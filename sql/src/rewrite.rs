@@ -26,7 +26,8 @@ pub(crate) enum Scope {
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Rewriter {
-    scope: Scope,
+    pub scope: Scope,
+    pub caches: bool,
 }
 
 pub(crate) fn union(parts: Vec<LogicalPlan>) -> Result<LogicalPlan> {
@@ -41,7 +42,7 @@ pub(crate) fn union(parts: Vec<LogicalPlan>) -> Result<LogicalPlan> {
 
 impl Rewriter {
     pub fn new(scope: Scope) -> Self {
-        Self { scope }
+        Self { scope, caches: false }
     }
 
     pub fn rewrite(self, plan: LogicalPlan) -> Result<LogicalPlan> {
@@ -60,10 +61,20 @@ impl Rewriter {
         .data()
     }
 
-    fn encoded(self, flat: &Flat, output: Output, like: &LogicalPlan) -> Result<Option<LogicalPlan>> {
-        let Some((tree, inputs)) = Tree::plan(flat, &output.exprs())? else { return Ok(None) };
+    /// The operator for `flat`, and the plans that it takes as inputs.
+    fn encoded(flat: &Flat, output: Output) -> Result<Option<(Encoded, Vec<LogicalPlan>)>> {
+        Tree::plan(flat, &output.exprs())?
+            .map(|(tree, inputs)| Ok((Encoded::new(tree, output, flat.schema()?), inputs)))
+            .transpose()
+    }
+
+    fn node(self, (encoded, inputs): (Encoded, Vec<LogicalPlan>), like: &LogicalPlan) -> Result<LogicalPlan> {
         let inputs = inputs.into_iter().map(|input| self.rewrite(input)).collect::<Result<_>>()?;
-        Ok(Some(Node::plan(Encoded::new(tree, output, flat.schema()?), inputs, Arc::clone(like.schema()))))
+        Ok(Node::plan(encoded, inputs, Arc::clone(like.schema())))
+    }
+
+    fn rows(self, flat: &Flat, like: &LogicalPlan) -> Result<Option<LogicalPlan>> {
+        Self::encoded(flat, Output::Rows(flat.outputs.clone()))?.map(|found| self.node(found, like)).transpose()
     }
 
     fn scan(self, plan: &LogicalPlan, scan: &TableScan, table: &ModelTable) -> Result<LogicalPlan> {
@@ -80,37 +91,50 @@ impl Rewriter {
                 whole.filter(filter)?.project(plan.schema().columns().into_iter().map(Expr::Column))?.build()?,
             );
         }
-        let flat = Flat::of(plan)?;
-        let encoded = self.encoded(&flat, Output::Rows(flat.outputs.clone()), plan)?;
-        encoded.map_or_else(|| datafusion::common::internal_err!("a scan could not be planned"), Ok)
+        self.rows(&Flat::of(plan)?, plan)?
+            .map_or_else(|| datafusion::common::internal_err!("a scan could not be planned"), Ok)
     }
 
     fn joins(self, plan: &LogicalPlan) -> Result<Option<LogicalPlan>> {
         let flat = Flat::of(plan)?;
-        if flat.leaves.len() < 2 { Ok(None) } else { self.encoded(&flat, Output::Rows(flat.outputs.clone()), plan) }
+        if flat.leaves.len() < 2 { Ok(None) } else { self.rows(&flat, plan) }
     }
 
-    /// The partial aggregate over `input`, on the encoded operator.
-    fn partial(self, partial: &Partial, input: &Arc<LogicalPlan>) -> Result<Option<LogicalPlan>> {
+    /// The partial aggregate over `input`, on the encoded operator. With `is_merged`, an aggregate on top merges its
+    /// groups, so that it may give a group many times. `None` also if it would do so gladly, and may not.
+    fn partial(self, partial: &Partial, input: &Arc<LogicalPlan>, is_merged: bool) -> Result<Option<LogicalPlan>> {
         let (flat, plan) = (Flat::of(input)?, partial.plan(Arc::clone(input))?);
         let output = Output::Groups { partial: inlined(partial, input, &flat)?, fallback: Box::new(plan.clone()) };
-        self.encoded(&flat, output, &plan)
+        let Some((encoded, inputs)) = Self::encoded(&flat, output)? else { return Ok(None) };
+        let encoded = match self.caches.then(|| encoded.suits_segment_cache()) {
+            Some(true) if !is_merged => return Ok(None),
+            Some(by_segment) => encoded.with_cache(by_segment),
+            None => encoded,
+        };
+        self.node((encoded, inputs), &plan).map(Some)
     }
 
     fn aggregate(self, aggregate: &Aggregate) -> Result<Option<LogicalPlan>> {
         let (input, flat) = (&aggregate.input, Flat::of(&aggregate.input)?);
-        let live_leaf = live::only_live_leaf(&flat);
-        let Some(split) = Split::of(aggregate, live_leaf.is_some())? else { return Ok(None) };
-        let Some(leaf) = live_leaf else {
-            return self.partial(&split.partial, input)?.map(|partial| split.finish(partial)).transpose();
+        let Some(leaf) = live::only_live_leaf(&flat) else {
+            for has_parts in [false, true].into_iter().take(1 + usize::from(self.caches)) {
+                if let Some(split) = Split::of(aggregate, has_parts)?
+                    && let Some(partial) = self.partial(&split.partial, input, split.has_top())?
+                {
+                    return split.finish(partial).map(Some);
+                }
+            }
+            return Ok(None);
         };
-        // Each row comes from the stored part or the live one, so each part is aggregated where it lies.
-        let mut parts = Vec::new();
+        let Some(split) = Split::of(aggregate, true)? else { return Ok(None) };
+        // Each row comes from the live part or the stored one, so each part is aggregated where it lies.
+        // The source is asked first, so that it works while the stored rows are scanned.
+        let mut parts =
+            vec![self.beneath(leaf.aggregate(&split.partial, &inlined(&split.partial, input, &flat)?, input)?)?];
         if let Some(stored) = leaf.without_live_rows(input)? {
-            let encoded = self.partial(&split.partial, &stored)?;
+            let encoded = self.partial(&split.partial, &stored, true)?;
             parts.push(encoded.map_or_else(|| self.beneath(split.partial.plan(stored)?), Ok)?);
         }
-        parts.push(self.beneath(leaf.aggregate(&split.partial, &inlined(&split.partial, input, &flat)?, input)?)?);
         split.finish(union(parts)?).map(Some)
     }
 

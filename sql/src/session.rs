@@ -22,11 +22,12 @@ use parking_lot::Mutex;
 use tidemill_model::{Error, suggestion};
 use tidemill_sources::Context;
 use tidemill_storage::values::schema;
-use tidemill_storage::{Store, Version};
+use tidemill_storage::{Files, Store, Version};
 
+use crate::encoded::Cache;
 use crate::error::{external, from_datafusion};
 use crate::live::{self, Live, Sources};
-use crate::operator::{BatchStream, physical};
+use crate::operator::{BatchStream, Shared, is_light, physical};
 use crate::parse::{self, Spellings};
 use crate::rewrite::{Rewriter, Scope};
 use crate::semantics;
@@ -35,6 +36,8 @@ use crate::system::{self, System};
 use crate::table::{self, ModelTable, Rows};
 
 const CATALOG: &str = "tidemill";
+/// The cache may take this part of the queries' memory, on top of it.
+const CACHE_SHARE: usize = 16;
 const PLANS_MAX: usize = 512;
 const PLANNED_SQL_BYTES_MAX: usize = 64 << 10;
 
@@ -42,14 +45,17 @@ const PLANNED_SQL_BYTES_MAX: usize = 64 << 10;
 #[derive(Debug, Clone)]
 pub struct Resources {
     environment: Arc<RuntimeEnv>,
-    threads: usize,
+    shared: Arc<Shared>,
 }
 
 impl Resources {
     pub fn new(memory_bytes: usize, threads: usize) -> tidemill_model::Result<Self> {
         let environment =
             RuntimeEnvBuilder::new().with_memory_pool(Arc::new(FairSpillPool::new(memory_bytes))).build_arc();
-        Ok(Self { environment: environment.map_err(from_datafusion)?, threads })
+        Ok(Self {
+            environment: environment.map_err(from_datafusion)?,
+            shared: Arc::new(Shared { threads, cache: Cache::new(memory_bytes / CACHE_SHARE) }),
+        })
     }
 }
 
@@ -80,6 +86,8 @@ pub struct Session {
     state: SessionState,
     store: Store,
     version: Option<Arc<Version>>,
+    files: Arc<Files>,
+    tables: HashMap<String, Arc<Rows>>,
     /// For each table by its folded name, the columns that SQL sees folded.
     spellings: HashMap<String, Spellings>,
     /// The stored names, as they are spelled, that SQL sees folded.
@@ -88,17 +96,28 @@ pub struct Session {
 }
 
 impl Session {
-    /// Without a version, only the system tables can be read.
+    /// Without a version, only the system tables can be read. What an `earlier` session has opened stays open.
     pub fn new(
         store: &Store,
         version: Option<Version>,
         context: &Context,
         resources: &Resources,
+        earlier: Option<&Self>,
     ) -> tidemill_model::Result<Self> {
-        Self::build(store, version.map(Arc::new), context, resources).map_err(from_datafusion)
+        Self::build(store, version.map(Arc::new), context, resources, earlier).map_err(from_datafusion)
     }
 
-    fn build(store: &Store, version: Option<Arc<Version>>, context: &Context, resources: &Resources) -> Result<Self> {
+    fn build(
+        store: &Store,
+        version: Option<Arc<Version>>,
+        context: &Context,
+        resources: &Resources,
+        earlier: Option<&Self>,
+    ) -> Result<Self> {
+        // Segments that stay keep their mappings, and those of files that have gone are let go.
+        let (files, mut tables) =
+            (earlier.map_or_else(|| store.files(), |earlier| Arc::clone(&earlier.files)), HashMap::new());
+        files.unmap();
         let zone = version.as_ref().map_or(context.model_zone, |version| version.manifest.model.time_zone);
         let (public, mut spellings, mut folded, mut distinct) =
             (MemorySchemaProvider::new(), HashMap::new(), HashSet::new(), HashSet::new());
@@ -124,7 +143,13 @@ impl Session {
                     .then(|| Live::new(name, stored, &sources).map(Arc::new))
                     .transpose()
                     .map_err(external)?;
-                let rows = Arc::new(Rows::new(schema, stored.segments(), &version.files, &stored.key));
+                let (owner, before) = (
+                    format!("{}/{name}", store.folder().display()),
+                    earlier.and_then(|earlier| earlier.tables.get(name)),
+                );
+                let rows =
+                    Arc::new(Rows::new(owner, schema, stored.segments(), &files, &stored.key, before.map(Arc::as_ref)));
+                tables.insert(name.clone(), Arc::clone(&rows));
                 public.register_table(
                     name.to_ascii_lowercase(),
                     Arc::new(ModelTable { name: name.clone(), rows, live }),
@@ -142,11 +167,12 @@ impl Session {
             .with_default_catalog_and_schema(CATALOG, "public")
             .with_create_default_catalog_and_schema(false)
             .with_information_schema(true)
-            .with_target_partitions(resources.threads);
+            .with_target_partitions(resources.shared.threads)
+            .with_extension(Arc::clone(&resources.shared));
         let state =
             semantics::state(zone, config, |builder| builder.with_runtime_env(Arc::clone(&resources.environment)))?;
         state.catalog_list().register_catalog(CATALOG.to_owned(), Arc::new(catalog));
-        Ok(Self { state, store: store.clone(), version, spellings, folded, plans: Mutex::default() })
+        Ok(Self { state, store: store.clone(), version, files, tables, spellings, folded, plans: Mutex::default() })
     }
 
     pub fn version(&self) -> Option<u64> {
@@ -199,20 +225,28 @@ impl Session {
         };
         let (names, is_lasting) = (plan.schema().iter().map(spelled).collect(), is_lasting(&plan));
         let optimized = live::prune(state.optimize(&plan)?, state).await?;
-        let plan = Rewriter::new(if options.plain { Scope::Plain } else { Scope::Everything }).rewrite(optimized)?;
+        let plan =
+            Rewriter { scope: if options.plain { Scope::Plain } else { Scope::Everything }, caches: !options.no_cache }
+                .rewrite(optimized)?;
         Ok((Planned { plan, names, is_explained }, is_lasting))
     }
 
     async fn run(&self, sql: &str, options: QueryOptions, now: DateTime<Utc>) -> Result<(SchemaRef, BatchStream)> {
-        let mut state = self.state.clone();
-        state.mark_start_execution();
-        state.execution_props_mut().query_execution_start_time = Some(now);
-        let (state, key) = (Arc::new(state), (sql.to_owned(), options));
+        let start = |is_light: bool| {
+            let mut state = self.state.clone();
+            if is_light {
+                state.config_mut().options_mut().execution.target_partitions = 1;
+            }
+            state.mark_start_execution();
+            state.execution_props_mut().query_execution_start_time = Some(now);
+            Arc::new(state)
+        };
+        let key = (sql.to_owned(), options);
         let known = self.plans.lock().get(&key).cloned();
         let Planned { plan, names, is_explained } = match known {
             Some(planned) => planned,
             None => {
-                let (planned, is_lasting) = self.plan(sql, options, &state).await?;
+                let (planned, is_lasting) = self.plan(sql, options, &start(false)).await?;
                 let mut plans = self.plans.lock();
                 if plans.len() == PLANS_MAX {
                     plans.clear();
@@ -221,6 +255,7 @@ impl Session {
                 planned
             }
         };
+        let state = start(is_light(&plan));
         let executable = physical(&plan, &state).await?;
         if is_explained {
             let column = |values: [String; 2]| Arc::new(StringArray::from_iter_values(values)) as ArrayRef;
@@ -260,7 +295,7 @@ impl Session {
 }
 
 /// Whether no node of the plan, or of its subqueries, passes `test`.
-fn has_none(plan: &LogicalPlan, test: impl Fn(&LogicalPlan) -> bool) -> bool {
+pub(crate) fn has_none(plan: &LogicalPlan, test: impl Fn(&LogicalPlan) -> bool) -> bool {
     let searched = plan.apply_with_subqueries(|node| {
         Ok(if test(node) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
     });

@@ -24,6 +24,8 @@ use crate::live::Live;
 /// Encoded rows: a table's stored ones, or a subquery's result.
 #[derive(Debug)]
 pub(crate) struct Rows {
+    /// Tells this table from those of other models, through all its versions.
+    pub owner: String,
     pub schema: SchemaRef,
     pub segments: Vec<Arc<SegmentReader>>,
     /// Sets of columns, and whether they were found unique.
@@ -42,22 +44,45 @@ pub(crate) fn chunk_infos(segments: &[Arc<SegmentReader>], column: usize) -> imp
     segments.iter().map(move |reader| &reader.segment.chunks[column])
 }
 
+/// The same for segments of the same rows, in any order.
+pub(crate) fn content(segments: &[Arc<SegmentReader>]) -> u128 {
+    segments.iter().fold(0, |sum, reader| sum.wrapping_add(reader.segment.content()))
+}
+
 pub(crate) fn row_count(segments: &[Arc<SegmentReader>]) -> usize {
     segments.iter().map(|reader| reader.segment.live_rows() as usize).sum()
 }
 
 impl Rows {
-    /// `key` is known to be unique, unless it is empty.
+    /// `key` is known to be unique, unless it is empty. What `earlier` rows have opened and found out is kept.
     pub fn new<'a>(
+        owner: String,
         schema: SchemaRef,
         segments: impl Iterator<Item = &'a Segment>,
         files: &Arc<Files>,
         key: &[usize],
+        earlier: Option<&Self>,
     ) -> Self {
-        let segments = segments
-            .map(|segment| Arc::new(SegmentReader::new(segment.clone(), Arc::clone(files), Arc::clone(&schema))));
-        let unique = Some((key.to_vec(), true)).filter(|_| !key.is_empty());
-        Self { segments: segments.collect(), unique: Mutex::new(unique.into_iter().collect()), schema }
+        let earlier = earlier.filter(|earlier| earlier.schema == schema);
+        let known: HashMap<_, _> = earlier
+            .iter()
+            .flat_map(|earlier| &earlier.segments)
+            .map(|reader| ((&reader.segment.blob.file, reader.segment.blob.offset), reader))
+            .collect();
+        let reader = |segment: &Segment| match known
+            .get(&(&segment.blob.file, segment.blob.offset))
+            .filter(|reader| reader.segment == *segment)
+        {
+            Some(reader) => Arc::clone(reader),
+            None => Arc::new(SegmentReader::new(segment.clone(), Arc::clone(files), Arc::clone(&schema))),
+        };
+        let segments: Vec<_> = segments.map(reader).collect();
+        let mut unique = earlier
+            .filter(|earlier| content(&earlier.segments) == content(&segments))
+            .map(|earlier| earlier.unique.lock().clone())
+            .unwrap_or_default();
+        unique.extend(Some((key.to_vec(), true)).filter(|_| !key.is_empty()));
+        Self { owner, schema, segments, unique: Mutex::new(unique) }
     }
 
     pub fn encode(schema: SchemaRef, batches: &[RecordBatch]) -> Result<Self> {
@@ -74,7 +99,7 @@ impl Rows {
                 .map_err(external)?;
             segments.push(Segment { rows: whole.num_rows() as u32, ..segment });
         }
-        Ok(Self::new(schema, segments.iter(), &files, &[]))
+        Ok(Self::new(String::new(), schema, segments.iter(), &files, &[], None))
     }
 
     /// Whether no two rows agree in `columns`, NULL apart. It is found out once, when a join first asks.

@@ -170,6 +170,13 @@ impl Segment {
         u64::from(self.rows - self.deleted_rows())
     }
 
+    /// The same for segments of the same rows, wherever they lie.
+    pub fn content(&self) -> u128 {
+        let checksums =
+            self.chunks.iter().map(|chunk| chunk.extent.2).chain(self.deleted.as_ref().map(|deleted| deleted.checksum));
+        xxhash_rust::xxh3::xxh3_128(bytemuck::cast_slice(&checksums.chain([self.rows.into()]).collect::<Vec<u64>>()))
+    }
+
     pub fn blobs(&self) -> impl Iterator<Item = &Blob> {
         std::iter::once(&self.blob).chain(self.deleted.as_ref().map(|deleted| &deleted.blob))
     }

@@ -8,10 +8,11 @@ use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::{Result, exec_err};
 use datafusion::logical_expr::EmitTo;
 use datafusion::physical_plan::aggregates::group_values::GroupValues;
-use futures::StreamExt;
+use tidemill_storage::SegmentReader;
 
 use super::BATCH_ROWS;
 use super::accumulate::{Cells, Outcome};
+use super::cache::Results;
 use super::compile::{Compiler, Environment, THIN_FOR_LOOKUPS, THIN_FOR_VECTORS};
 use super::cursor::{ALWAYS, Cursor, Values};
 use super::distinct::{Counted, Seen};
@@ -20,7 +21,6 @@ use super::kernels::{self, Lanes};
 use super::keys::{Keys, interner};
 use super::program::{IntMap, Sink};
 use crate::measures::Partial;
-use crate::operator::BatchStream;
 
 /// An array of up to this many groups is always used; a larger one only if there are rows to fill it.
 const SMALL_ARRAY_GROUPS: f64 = 16_384.0;
@@ -259,7 +259,11 @@ impl Groups {
         Ok(())
     }
 
-    fn into_batches(mut self, has_groups: bool, schema: SchemaRef) -> Result<BatchStream> {
+    fn into_batches(
+        mut self,
+        has_groups: bool,
+        schema: SchemaRef,
+    ) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
         let (layout, stride) = (Arc::clone(&self.layout), self.layout.cells.stride());
         let rows = self.cells.iter().step_by(stride).zip(0..);
         let groups: Vec<u32> = rows.filter(|(rows, _)| **rows > 0 || !has_groups).map(|(_, group)| group).collect();
@@ -306,7 +310,7 @@ impl Groups {
                 &RecordBatchOptions::new().with_row_count(Some(groups.len())),
             )?)
         });
-        Ok(futures::stream::iter(batches).boxed())
+        Ok(batches)
     }
 }
 
@@ -319,13 +323,68 @@ impl Sink for Groups {
     }
 }
 
-pub(super) async fn run(mut compiler: Compiler<'_>, partial: &Partial, schema: SchemaRef) -> Result<BatchStream> {
-    let layout = Arc::new(Layout::new(&mut compiler, partial, &schema)?);
+pub(super) async fn run(
+    mut compiler: Compiler<'_>,
+    partial: &Partial,
+    schema: &SchemaRef,
+) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
+    let layout = Arc::new(Layout::new(&mut compiler, partial, schema)?);
     let program = Arc::new(compiler.finish());
     let sinks = (0..program.threads()).map(|_| Groups::new(&layout, &program.environment)).collect::<Result<_>>()?;
     let mut parts = program.run(sinks).await?;
     parts.iter_mut().for_each(Groups::fold_copies);
     let mut all = parts.swap_remove(0);
     parts.into_iter().try_for_each(|other| all.merge(other))?;
-    all.into_batches(!partial.groups.is_empty(), schema)
+    all.into_batches(!partial.groups.is_empty(), Arc::clone(schema))
+}
+
+/// Gives each segment groups of its own.
+struct BySegment {
+    layout: Arc<Layout>,
+    schema: SchemaRef,
+    groups: Option<Groups>,
+    results: Results,
+}
+
+impl Sink for BySegment {
+    const MORSEL_BLOCKS: usize = tidemill_storage::SEGMENT_ROWS_MAX;
+
+    fn block(&mut self, cursor: &mut Cursor<'_>) -> Result<()> {
+        match &mut self.groups {
+            Some(groups) => groups.block(cursor),
+            None => self.groups.insert(Groups::new(&self.layout, &cursor.program.environment)?).block(cursor),
+        }
+    }
+
+    fn end_morsel(&mut self, reader: &SegmentReader) -> Result<()> {
+        let Some(mut groups) = self.groups.take() else { return Ok(()) };
+        groups.fold_copies();
+        self.results.insert(
+            reader.segment.content(),
+            groups.into_batches(true, Arc::clone(&self.schema))?.collect::<Result<_>>()?,
+        );
+        Ok(())
+    }
+}
+
+/// The groups of each segment that has any.
+pub(super) async fn run_by_segment(
+    mut compiler: Compiler<'_>,
+    partial: &Partial,
+    schema: &SchemaRef,
+) -> Result<Results> {
+    let layout = Arc::new(Layout::new(&mut compiler, partial, schema)?);
+    let program = Arc::new(compiler.finish());
+    let sink = |_| BySegment {
+        layout: Arc::clone(&layout),
+        schema: Arc::clone(schema),
+        groups: None,
+        results: Results::new(),
+    };
+    Ok(program
+        .run((0..program.threads()).map(sink).collect())
+        .await?
+        .into_iter()
+        .flat_map(|sink| sink.results)
+        .collect())
 }

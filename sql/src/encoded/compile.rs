@@ -16,7 +16,7 @@ use tidemill_storage::encoding::Encoding;
 use super::cursor::ALWAYS;
 use super::domain::Domain;
 use super::join::Lookup;
-use super::program::{Coder, MORSEL_BLOCKS, Program, Step};
+use super::program::{Coder, Program, Step};
 use super::test::Test;
 use super::tree::{Source, Tree, underlying};
 use crate::flatten::LinkKind;
@@ -43,7 +43,7 @@ pub(super) struct Compiler<'a> {
     pub segments: Vec<Arc<SegmentReader>>,
     coders: Vec<Coder>,
     pub is_kept: Vec<bool>,
-    pub domains: Vec<Domain>,
+    pub domains: Vec<Domain<'a>>,
     /// Each with the share of rows that it is expected to let through.
     steps: Vec<(Step, f64)>,
     /// Set whenever something is compiled that decodes rows, and so must not be given failed ones.
@@ -69,8 +69,12 @@ impl Environment {
 }
 
 impl<'a> Compiler<'a> {
-    /// Builds the tree's links, and compiles them and its filters.
-    pub fn start(tree: &'a Tree, environment: Arc<Environment>) -> BoxFuture<'a, Result<Self>> {
+    /// Builds the tree's links, and compiles them and its filters, for all segments or `only` some.
+    pub fn start(
+        tree: &'a Tree,
+        environment: Arc<Environment>,
+        only: Option<Vec<Arc<SegmentReader>>>,
+    ) -> BoxFuture<'a, Result<Self>> {
         async move {
             let rows = environment.rows(&tree.source).await?;
             let lookups =
@@ -78,7 +82,7 @@ impl<'a> Compiler<'a> {
             let mut compiler = Self {
                 environment,
                 tree,
-                segments: rows.segments.clone(),
+                segments: only.unwrap_or_else(|| rows.segments.clone()),
                 coders: Vec::new(),
                 is_kept: Vec::new(),
                 domains: Vec::new(),
@@ -145,6 +149,11 @@ impl<'a> Compiler<'a> {
             Test::Constant(true) => return,
             Test::Constant(false) => return self.segments.clear(),
             _ if std::mem::take(&mut self.decodes) => ALWAYS,
+            Test::CodeRange { coder, .. }
+                if matches!(self.coders[coder], Coder::Offset { .. } | Coder::Dictionary { .. }) =>
+            {
+                THIN_FOR_VECTORS
+            }
             Test::Range { .. } | Test::Compare(..) | Test::IsNull { .. } => THIN_FOR_VECTORS,
             _ => THIN_FOR_LOOKUPS,
         };
@@ -185,14 +194,6 @@ impl<'a> Compiler<'a> {
         let rank =
             |(step, share): &(Step, f64)| step.thin_below as f64 + if step.thin_below == ALWAYS { 0.0 } else { *share };
         self.steps.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
-        let morsel_ends = [8, MORSEL_BLOCKS].map(|blocks| {
-            let mut end = 0;
-            let ends = self.segments.iter().map(|reader| {
-                end += reader.blocks().div_ceil(blocks);
-                end
-            });
-            ends.collect()
-        });
         let steps = self.steps.into_iter().map(|(step, _)| step).collect();
         Program {
             segments: self.segments,
@@ -200,7 +201,6 @@ impl<'a> Compiler<'a> {
             is_kept: self.is_kept,
             steps,
             environment: self.environment,
-            morsel_ends,
         }
     }
 }

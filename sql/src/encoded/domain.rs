@@ -18,6 +18,7 @@ use super::compile::Compiler;
 use super::gather::Formulas;
 use super::number::Number;
 use super::program::Coder;
+use super::tree::Tree;
 use crate::semantics::TIMEZONE;
 use crate::table::{chunk_infos, row_count};
 
@@ -29,7 +30,7 @@ const DOMAIN_MAX: usize = 1 << 22;
 const TIME_UNITS: [i64; 3] = [MICROS_PER_DAY, 3600 * MICROS_PER_SECOND, 900 * MICROS_PER_SECOND];
 
 /// The values of some columns for each code of a coder.
-pub(super) struct Domain {
+pub(super) struct Domain<'a> {
     pub coder: usize,
     pub columns: Vec<(Column, ArrayRef)>,
     pub len: usize,
@@ -37,6 +38,8 @@ pub(super) struct Domain {
     pub lacks_zero: bool,
     /// Whether making the codes decodes rows.
     pub decodes: bool,
+    /// The table of which each code stands for one row, if any.
+    pub rows_of: Option<&'a Tree>,
     /// For one of the table's own columns, how many of its values share a code.
     pub unit: Option<i64>,
 }
@@ -117,6 +120,7 @@ impl Compiler<'_> {
             columns: vec![(column.clone(), values)],
             lacks_zero: !has_nulls,
             decodes: false,
+            rows_of: None,
             unit: Some(unit),
         });
         self.domains.len() - 1
@@ -210,6 +214,12 @@ impl Compiler<'_> {
 
     pub fn is_joined(&self, expr: &Expr) -> bool {
         matches!(self.sole_source(std::slice::from_ref(expr)), Some(Ok(_)))
+    }
+
+    /// Whether `exprs` are sure to differ for any two codes of `coder`, since they hold a table's key.
+    pub fn tell_codes_apart(&self, coder: usize, exprs: &[Expr]) -> bool {
+        let tree = self.domains.iter().find(|domain| domain.coder == coder).and_then(|domain| domain.rows_of);
+        tree.is_some_and(|tree| tree.has_key_among(exprs))
     }
 
     pub fn lacks_zero(&self, coder: usize) -> bool {

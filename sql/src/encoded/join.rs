@@ -15,7 +15,7 @@ use super::compile::{Compiler, Environment};
 use super::cursor::{ALWAYS, Cursor};
 use super::domain::Domain;
 use super::gather::{Gather, Projection};
-use super::kernels::{self, Lanes};
+use super::kernels;
 use super::keys::Keys;
 use super::number::Number;
 use super::program::{Coder, IntMap, Sink, Table, with_entries};
@@ -50,6 +50,7 @@ pub(super) struct Lookup {
     tally: Tally,
     /// The share of the table's rows that passed.
     share: f64,
+    has_code_per_row: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -58,6 +59,19 @@ struct Tally {
     has_null: bool,
     min: i64,
     max: i64,
+}
+
+impl Tally {
+    const EMPTY: Self = Self { rows: 0, has_null: false, min: i64::MAX, max: i64::MIN };
+
+    fn merge(self, other: Self) -> Self {
+        Self {
+            rows: self.rows + other.rows,
+            has_null: self.has_null || other.has_null,
+            min: self.min.min(other.min),
+            max: self.max.max(other.max),
+        }
+    }
 }
 
 /// A table that several threads fill at once. Two keys are never the same, or else have the same code.
@@ -115,91 +129,86 @@ struct Build {
 
 struct Builder {
     build: Arc<Build>,
-    codes: Box<Lanes<u32>>,
     tally: Tally,
+    /// The codes of the current morsel's rows, and their keys in the form that the index takes. NULL's entry is 0.
+    codes: Vec<u32>,
+    entries: Vec<u32>,
+    ints: Vec<Option<i64>>,
+    ids: Vec<Option<RowId>>,
     sparse: Vec<(i64, u32)>,
     hashed: Vec<(RowId, u32)>,
-    /// Where each row has its own code: the exported columns, and runs of codes with their place in `batches`.
+    /// Where each row has its own code: the exported columns of each morsel, after its first code.
     gather: Option<Gather<Arc<Projection>>>,
-    batches: Vec<Vec<ArrayRef>>,
-    runs: Vec<Run>,
-}
-
-struct Run {
-    first_code: u32,
-    batch: usize,
-    rows: std::ops::Range<usize>,
-}
-
-impl Builder {
-    fn make_codes(&mut self, cursor: &mut Cursor<'_>) -> Result<()> {
-        let codes = &mut self.codes[..cursor.len];
-        if let Some(keys) = &self.build.keys {
-            codes.fill(keys.shared_code(cursor)?.0 as u32 + 1);
-            keys.add_varied(cursor, 1, codes)?;
-        }
-        if let Some(gather) = &mut self.gather {
-            let first_code = self.build.next_code.fetch_add(cursor.len as u32, Relaxed);
-            codes.iter_mut().zip(first_code..).for_each(|(code, own)| *code = own);
-            self.runs.push(Run {
-                first_code,
-                batch: self.batches.len(),
-                rows: gather.len()..gather.len() + cursor.len,
-            });
-            gather.push(cursor)?;
-        }
-        Ok(())
-    }
+    batches: Vec<(u32, Vec<ArrayRef>)>,
 }
 
 impl Sink for Builder {
+    const MORSEL_BLOCKS: usize = 16;
+
     fn block(&mut self, cursor: &mut Cursor<'_>) -> Result<()> {
         cursor.thin(ALWAYS);
-        self.make_codes(cursor)?;
-        let (codes, tally) = (&self.codes[..cursor.len], &mut self.tally);
-        tally.rows += cursor.len;
-        match &self.build.key {
-            BuildKey::Dense { coder, min, table } => {
-                let same = cursor.code(*coder)?.map(|entry| [entry]);
-                let entries = same.as_ref().map_or(cursor.codes(*coder), |entry| &entry[..]);
-                table.store(entries, codes);
-                let (least, greatest) = kernels::code_range(entries);
-                tally.has_null |= least == 0;
-                (tally.min, tally.max) = (
-                    tally.min.min(min + i64::from(least.saturating_sub(1))),
-                    tally.max.max(min + i64::from(greatest.saturating_sub(1))),
-                );
+        let (start, len) = (self.codes.len(), cursor.len);
+        match (&self.build.keys, &mut self.gather) {
+            (_, Some(gather)) => gather.push(cursor).map(|()| self.codes.extend(start as u32..(start + len) as u32))?,
+            (Some(keys), _) => {
+                self.codes.resize(start + len, keys.shared_code(cursor)?.0 as u32 + 1);
+                keys.add_varied(cursor, 1, &mut self.codes[start..])?;
             }
+            (None, None) => {}
+        }
+        match &self.build.key {
+            BuildKey::Dense { coder, .. } => match cursor.code(*coder)? {
+                Some(entry) => self.entries.resize(start + len, entry),
+                None => self.entries.extend_from_slice(cursor.codes(*coder)),
+            },
             BuildKey::Sparse(key) => {
-                let (vector, before) = (key.evaluate(cursor)?, self.sparse.len());
-                let is_valid = |row: &usize| vector.valid.as_ref().is_none_or(|valid| valid[*row] != 0);
-                self.sparse.extend((0..codes.len()).filter(is_valid).map(|row| (vector.values[row], codes[row])));
-                tally.has_null |= self.sparse.len() - before < codes.len();
-                self.sparse[before..]
-                    .iter()
-                    .for_each(|(key, _)| (tally.min, tally.max) = (tally.min.min(*key), tally.max.max(*key)));
+                let vector = key.evaluate(cursor)?;
+                self.ints.extend(
+                    (0..len).map(|row| {
+                        vector.valid.as_ref().is_none_or(|valid| valid[row] != 0).then(|| vector.values[row])
+                    }),
+                );
                 cursor.recycle_values(vector.values);
                 cursor.recycle_mask(vector.valid);
             }
             BuildKey::Hashed(key) => {
-                let (arrays, before) = (key.evaluate(cursor)?, self.hashed.len());
-                let pairs = row_ids(&arrays).map_err(external)?.into_iter().zip(codes.iter().copied()).enumerate();
-                self.hashed.extend(
-                    pairs.filter(|(row, _)| arrays.iter().all(|array| array.is_valid(*row))).map(|(_, pair)| pair),
-                );
-                tally.has_null |= self.hashed.len() - before < codes.len();
+                let arrays = key.evaluate(cursor)?;
+                let ids = row_ids(&arrays).map_err(external)?.into_iter().enumerate();
+                self.ids.extend(ids.map(|(row, id)| arrays.iter().all(|array| array.is_valid(row)).then_some(id)));
             }
         }
         if !matches!(self.build.key, BuildKey::Dense { .. }) {
-            cursor.program.environment.memory.try_grow(codes.len() * HASHED_BYTES_PER_KEY)?;
+            cursor.program.environment.memory.try_grow(len * HASHED_BYTES_PER_KEY)?;
         }
         Ok(())
     }
 
     fn end_morsel(&mut self, reader: &SegmentReader) -> Result<()> {
-        if let Some(gather) = self.gather.as_mut().filter(|gather| gather.len() > 0) {
-            self.batches.push(gather.finish(reader)?);
+        if self.codes.is_empty() {
+            return Ok(());
         }
+        if let Some(gather) = &mut self.gather {
+            let first = self.build.next_code.fetch_add(self.codes.len() as u32, Relaxed);
+            self.codes.iter_mut().for_each(|code| *code += first);
+            self.batches.push((first, gather.finish(reader)?));
+        }
+        let mut own = Tally {
+            rows: self.codes.len(),
+            has_null: self.ints.contains(&None) || self.ids.contains(&None),
+            ..Tally::EMPTY
+        };
+        if let BuildKey::Dense { min, table, .. } = &self.build.key {
+            table.store(&self.entries, &self.codes);
+            let (least, greatest) = kernels::code_range(&self.entries);
+            (own.has_null, own.min, own.max) =
+                (least == 0, min + i64::from(least.saturating_sub(1)), min + i64::from(greatest.saturating_sub(1)));
+        }
+        self.ints.iter().flatten().for_each(|key| (own.min, own.max) = (own.min.min(*key), own.max.max(*key)));
+        self.sparse.extend(self.ints.drain(..).zip(&self.codes).filter_map(|(key, code)| Some((key?, *code))));
+        self.hashed.extend(self.ids.drain(..).zip(&self.codes).filter_map(|(id, code)| Some((id?, *code))));
+        self.tally = self.tally.merge(own);
+        self.codes.clear();
+        self.entries.clear();
         Ok(())
     }
 }
@@ -230,7 +239,7 @@ impl Compiler<'_> {
 
 impl Lookup {
     pub async fn build(link: &Link, environment: Arc<Environment>) -> Result<Self> {
-        let mut compiler = Compiler::start(&link.tree, Arc::clone(&environment)).await?;
+        let mut compiler = Compiler::start(&link.tree, Arc::clone(&environment), None).await?;
         let (exports, table_rows) =
             (link.exports.iter().cloned().map(Expr::Column).collect::<Vec<_>>(), compiler.table_rows);
         if table_rows >= u32::MAX as usize && !exports.is_empty() {
@@ -243,26 +252,20 @@ impl Lookup {
         let key = compiler.build_key(link, keys.as_ref().map_or(table_rows as u64, |keys| keys.combinations) + 1)?;
         let (build, program) =
             (Arc::new(Build { key, keys, next_code: AtomicU32::new(1) }), Arc::new(compiler.finish()));
-        let mut tally = Tally { rows: 0, has_null: false, min: i64::MAX, max: i64::MIN };
         let builders = (0..program.threads()).map(|_| Builder {
             build: Arc::clone(&build),
-            codes: Lanes::new(),
-            tally,
+            tally: Tally::EMPTY,
+            codes: Vec::new(),
+            entries: Vec::new(),
+            ints: Vec::new(),
+            ids: Vec::new(),
             sparse: Vec::new(),
             hashed: Vec::new(),
             gather: projection.clone().map(Gather::new),
             batches: Vec::new(),
-            runs: Vec::new(),
         });
         let builders = program.run(builders.collect()).await?;
-        for own in builders.iter().map(|builder| builder.tally) {
-            tally = Tally {
-                rows: tally.rows + own.rows,
-                has_null: tally.has_null || own.has_null,
-                min: tally.min.min(own.min),
-                max: tally.max.max(own.max),
-            };
-        }
+        let tally = builders.iter().fold(Tally::EMPTY, |tally, builder| tally.merge(builder.tally));
 
         let mut parts = exports
             .iter()
@@ -273,17 +276,11 @@ impl Lookup {
                 .into_iter()
                 .for_each(|(at, values)| parts[at].push(values));
         }
-        let mut runs: Vec<_> = builders
-            .iter()
-            .flat_map(|builder| builder.runs.iter().map(|run| (run, &builder.batches[run.batch])))
-            .collect();
-        runs.sort_unstable_by_key(|(run, _)| run.first_code);
-        for (run, batch) in runs {
-            parts
-                .iter_mut()
-                .zip(batch)
-                .for_each(|(parts, array)| parts.push(array.slice(run.rows.start, run.rows.len())));
-        }
+        let mut batches: Vec<_> = builders.iter().flat_map(|builder| &builder.batches).collect();
+        batches.sort_unstable_by_key(|(first, _)| *first);
+        batches.into_iter().for_each(|(_, batch)| {
+            parts.iter_mut().zip(batch).for_each(|(parts, array)| parts.push(Arc::clone(array)))
+        });
         let values = parts
             .iter()
             .map(|parts| concat(&parts.iter().map(AsRef::as_ref).collect::<Vec<_>>()))
@@ -297,7 +294,13 @@ impl Lookup {
             Some(BuildKey::Sparse(_)) => Index::Sparse(sparse.concat().into_iter().collect()),
             _ => Index::Hashed(hashed.concat().into_iter().collect()),
         };
-        Ok(Self { index, values, tally, share: tally.rows as f64 / table_rows.max(1) as f64 })
+        Ok(Self {
+            index,
+            values,
+            tally,
+            share: tally.rows as f64 / table_rows.max(1) as f64,
+            has_code_per_row: projection.is_some(),
+        })
     }
 
     /// The least and greatest key, where keys are single integers.
@@ -325,7 +328,7 @@ impl Lookup {
     }
 }
 
-impl Compiler<'_> {
+impl<'a> Compiler<'a> {
     /// The coder that looks the probe up, and whether every row is sure to find a match.
     fn probe(&mut self, probe: &[Expr], lookup: Lookup, codes: usize) -> Result<(Coder, bool)> {
         let is_direct = matches!(lookup.index, Index::Dense { .. }) && !self.is_joined(&probe[0]);
@@ -352,8 +355,9 @@ impl Compiler<'_> {
         })
     }
 
-    pub fn add_join(&mut self, link: &Link, mut lookup: Lookup) -> Result<()> {
+    pub fn add_join(&mut self, link: &'a Link, mut lookup: Lookup) -> Result<()> {
         let (values, tally, share) = (std::mem::take(&mut lookup.values), lookup.tally, lookup.share);
+        let rows_of = lookup.has_code_per_row.then_some(&link.tree);
         let len = values.first().map_or(2, |values| values.len());
         let (coder, always_matches) = self.probe(&link.probe, lookup, len)?;
         let coder = self.add_coder(coder);
@@ -364,6 +368,7 @@ impl Compiler<'_> {
             len,
             lacks_zero: link.kind == LinkKind::Inner || always_matches,
             decodes: self.decodes,
+            rows_of,
             unit: None,
         });
         match link.kind {

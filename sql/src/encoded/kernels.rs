@@ -1,7 +1,7 @@
 //! The inner loops. Each works on at most one block, and is compiled for several instruction sets.
 //! A mask has one byte for each row, which is 1 or 0.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{BitAnd, BitXor, Deref, DerefMut};
 
 use datafusion::logical_expr::Operator;
 use tidemill_storage::encoding::BLOCK_ROWS;
@@ -30,6 +30,23 @@ impl<T> DerefMut for Lanes<T> {
         &mut self.0
     }
 }
+
+/// Choosing by bits, since a branch would become a masked store, which is slow on some processors.
+pub(super) trait Bits: Copy + BitAnd<Output = Self> + BitXor<Output = Self> {
+    fn all_if(passes: u8) -> Self;
+}
+
+macro_rules! bits {
+    ($($integer:ty),*) => {$(
+        impl Bits for $integer {
+            #[inline(always)]
+            fn all_if(passes: u8) -> Self {
+                Self::from(passes).wrapping_neg()
+            }
+        }
+    )*};
+}
+bits!(u8, u32, i64);
 
 /// For each byte, the positions of its set bits.
 static SET_BITS: [[u16; 8]; 256] = {
@@ -78,8 +95,8 @@ vectorized! {
         mask.iter().map(|passes| u16::from(*passes)).fold(0_u16, u16::wrapping_add).into()
     }
 
-    pub(super) fn at_most(values: &[u32], limit: u32, out: &mut [u8]) {
-        out.iter_mut().zip(values).for_each(|(out, value)| *out = u8::from(*value <= limit));
+    pub(super) fn between(values: &[u32], first: u32, last: u32, out: &mut [u8]) {
+        out.iter_mut().zip(values).for_each(|(out, value)| *out = u8::from(value.wrapping_sub(first) <= last - first));
     }
 
     pub(super) fn non_zero(values: &[u32], wanted: bool, out: &mut [u8]) {
@@ -126,13 +143,15 @@ vectorized! {
     }
 
     /// Takes `then` where the mask passes.
-    pub(super) fn choose<T: Copy>(mask: &[u8], then: &[T], otherwise: &mut [T]) {
-        otherwise.iter_mut().zip(mask.iter().zip(then)).for_each(|(out, (passes, then))| *out = if *passes != 0 { *then } else { *out });
+    pub(super) fn choose<T: Bits>(mask: &[u8], then: &[T], otherwise: &mut [T]) {
+        for (out, (passes, then)) in otherwise.iter_mut().zip(mask.iter().zip(then)) {
+            *out = *out ^ ((*out ^ *then) & T::all_if(*passes));
+        }
     }
 
     /// Puts `filler` where the mask fails.
-    pub(super) fn replace_failing<T: Copy>(values: &mut [T], mask: &[u8], filler: T) {
-        values.iter_mut().zip(mask).for_each(|(value, passes)| *value = if *passes != 0 { *value } else { filler });
+    pub(super) fn replace_failing<T: Bits>(values: &mut [T], mask: &[u8], filler: T) {
+        values.iter_mut().zip(mask).for_each(|(value, passes)| *value = filler ^ ((*value ^ filler) & T::all_if(*passes)));
     }
 
     /// Codes past `last` become 0.

@@ -82,18 +82,20 @@ impl Compiler<'_> {
     fn domain_key(&mut self, positions: &[usize], exprs: &[Expr]) -> Option<Key> {
         let (mut coder, mut values) = self.on_domain(exprs)?;
         let (skipped, len) = (usize::from(self.lacks_zero(coder)), values[0].len());
-        let (mut distinct, mut codes) =
-            (interner(values.iter().map(|array| array.data_type().clone())).ok()?, Vec::new());
-        distinct
-            .intern(&values.iter().map(|array| array.slice(skipped, len - skipped)).collect::<Vec<_>>(), &mut codes)
-            .ok()?;
-        if distinct.len() < len - skipped {
-            let table = Table::new(
-                std::iter::repeat_n(0, skipped).chain(codes.into_iter().map(|code| code as u32)),
-                distinct.len(),
-            );
-            coder = self.add_coder(Coder::Map { from: coder, table });
-            values = distinct.emit(EmitTo::All).ok()?;
+        if !self.tell_codes_apart(coder, exprs) {
+            let (mut distinct, mut codes) =
+                (interner(values.iter().map(|array| array.data_type().clone())).ok()?, Vec::new());
+            distinct
+                .intern(&values.iter().map(|array| array.slice(skipped, len - skipped)).collect::<Vec<_>>(), &mut codes)
+                .ok()?;
+            if distinct.len() < len - skipped {
+                let table = Table::new(
+                    std::iter::repeat_n(0, skipped).chain(codes.into_iter().map(|code| code as u32)),
+                    distinct.len(),
+                );
+                coder = self.add_coder(Coder::Map { from: coder, table });
+                values = distinct.emit(EmitTo::All).ok()?;
+            }
         }
         Some(Key {
             coder,

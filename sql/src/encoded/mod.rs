@@ -11,6 +11,7 @@
 
 mod accumulate;
 mod aggregate;
+mod cache;
 mod compile;
 mod cursor;
 mod distinct;
@@ -24,32 +25,39 @@ mod program;
 mod test;
 mod tree;
 
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::compute::concat_batches;
 use datafusion::common::{DFSchema, DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_plan::execute_stream;
 use futures::{StreamExt, TryStreamExt, stream};
+use tidemill_storage::SegmentReader;
 use tokio::sync::OnceCell;
 
+pub(crate) use self::cache::Cache;
 use self::compile::{Compiler, Environment};
 use self::cursor::Cursor;
 use self::gather::Gather;
-use self::program::Program;
+use self::program::{Morsels, Program};
+use self::tree::Source;
 pub(crate) use self::tree::Tree;
 use crate::error::own;
 use crate::measures::Partial;
 use crate::operator::{BatchStream, Operator, Run, Setting, physical};
 use crate::rewrite::{Rewriter, Scope};
+use crate::table::content;
 
 /// Fewer rows are not worth another thread.
 const ROWS_PER_THREAD_MIN: usize = 48 << 10;
 const BATCH_ROWS: usize = 8192;
+const SEGMENT_GROUPS_MAX: usize = 20_000;
+const CACHED_GROUPS_MAX: usize = 1 << 20;
 
 #[derive(Debug)]
 pub(crate) enum Output {
@@ -78,6 +86,15 @@ pub(crate) struct Encoded {
     output: Output,
     /// The columns of all tables in the tree.
     schema: Arc<DFSchema>,
+    caching: Option<Caching>,
+}
+
+#[derive(Debug)]
+struct Caching {
+    key: Arc<cache::Key>,
+    /// Whether each segment has its own groups, which an aggregate on top merges. Else all are one unit.
+    by_segment: bool,
+    segments: Vec<Arc<SegmentReader>>,
 }
 
 fn listed<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
@@ -89,8 +106,12 @@ impl fmt::Display for Encoded {
         match &self.output {
             Output::Rows(exprs) => write!(f, "{}, columns=[{}]", self.tree, listed(exprs)),
             Output::Groups { partial, .. } => {
+                let cached = self
+                    .caching
+                    .as_ref()
+                    .map_or("", |caching| if caching.by_segment { ", cached by segment" } else { ", cached" });
                 let measures = listed(partial.measures.iter().map(|measure| measure.expr()));
-                write!(f, "{}, groups=[{}], aggregates=[{measures}]", self.tree, listed(&partial.groups))
+                write!(f, "{}, groups=[{}], aggregates=[{measures}]{cached}", self.tree, listed(&partial.groups))
             }
         }
     }
@@ -100,15 +121,13 @@ impl fmt::Display for Encoded {
 struct Scan {
     program: Program,
     columns: gather::Projection,
-    next: AtomicUsize,
+    morsels: Morsels,
 }
 
 impl Scan {
     /// The batches of the next part of the table, or `None` at its end.
     fn next_batches(&self, setting: &Setting) -> Result<Option<Vec<Result<RecordBatch>>>> {
-        // Unfiltered parts are kept small, so that a LIMIT decodes little more than it needs.
-        let blocks = if self.program.steps.is_empty() { 8 } else { program::MORSEL_BLOCKS };
-        let Some((segment, blocks)) = self.program.morsel(&self.next, blocks) else { return Ok(None) };
+        let Some((segment, blocks)) = self.morsels.take(&self.program) else { return Ok(None) };
         let (mut cursor, mut gather, mut batches) =
             (Cursor::new(&self.program), Gather::new(&self.columns), Vec::new());
         for block in blocks.clone() {
@@ -130,7 +149,26 @@ impl Scan {
 
 impl Encoded {
     pub fn new(tree: Tree, output: Output, schema: DFSchema) -> Self {
-        Self { tree, output, schema: Arc::new(schema) }
+        Self { tree, output, schema: Arc::new(schema), caching: None }
+    }
+
+    /// Whether the groups are few enough to be remembered for each segment, and the segments worth it.
+    pub fn suits_segment_cache(&self) -> bool {
+        let (Output::Groups { partial, .. }, Source::Stored(rows)) = (&self.output, &self.tree.source) else {
+            return false;
+        };
+        let is_mergeable = partial.measures.iter().all(|measure| !measure.is_distinct)
+            && cache::Key::new(&self.tree, partial).is_some();
+        is_mergeable && rows.segments.len() > 1 && self.tree.possible_groups(&partial.groups) <= SEGMENT_GROUPS_MAX
+    }
+
+    /// Remembers results, if they depend on stored rows alone.
+    pub fn with_cache(mut self, by_segment: bool) -> Self {
+        if let (Output::Groups { partial, .. }, Source::Stored(rows)) = (&self.output, &self.tree.source) {
+            let key = cache::Key::new(&self.tree, partial).filter(|_| !rows.segments.is_empty());
+            self.caching = key.map(|key| Caching { key: Arc::new(key), by_segment, segments: rows.segments.clone() });
+        }
+        self
     }
 
     fn environment(&self, setting: &Setting, context: &Arc<TaskContext>) -> Arc<Environment> {
@@ -144,9 +182,67 @@ impl Encoded {
     }
 
     async fn prepare_scan(&self, exprs: &[Expr], setting: &Setting, context: &Arc<TaskContext>) -> Result<Scan> {
-        let mut compiler = Compiler::start(&self.tree, self.environment(setting, context)).await?;
+        let mut compiler = Compiler::start(&self.tree, self.environment(setting, context), None).await?;
         let columns = compiler.projection(exprs)?;
-        Ok(Scan { program: compiler.finish(), columns, next: AtomicUsize::new(0) })
+        let program = compiler.finish();
+        // Unfiltered parts are kept small, so that a LIMIT decodes little more than it needs.
+        let morsels = Morsels::new(&program, if program.steps.is_empty() { 8 } else { program::MORSEL_BLOCKS });
+        Ok(Scan { program, columns, morsels })
+    }
+
+    /// Aggregates the segments whose results are not remembered.
+    async fn cached_groups(
+        &self,
+        partial: &Partial,
+        caching: &Caching,
+        setting: &Setting,
+        context: &Arc<TaskContext>,
+    ) -> Result<BatchStream> {
+        let (Caching { key, by_segment, segments }, cache) = (caching, &setting.shared().cache);
+        let units: Vec<_> =
+            segments.chunks(if *by_segment { 1 } else { usize::MAX }).map(|unit| (content(unit), unit)).collect();
+        let mut results = cache.get(key);
+        let missing: Vec<_> = units
+            .iter()
+            .filter(|(id, _)| !results.contains_key(id))
+            .map(|(id, unit)| (*id, *unit))
+            .collect::<HashMap<_, _>>()
+            .into_values()
+            .flatten()
+            .cloned()
+            .collect();
+        if !missing.is_empty() {
+            let compiler = Compiler::start(&self.tree, self.environment(setting, context), Some(missing)).await?;
+            let mut new = match &units[..] {
+                [(all, _)] => {
+                    let (mut batches, mut first, mut rows) =
+                        (aggregate::run(compiler, partial, &setting.schema).await?, Vec::new(), 0);
+                    while rows <= CACHED_GROUPS_MAX
+                        && let Some(batch) = batches.next().transpose()?
+                    {
+                        rows += batch.num_rows();
+                        first.push(batch);
+                    }
+                    if rows > CACHED_GROUPS_MAX {
+                        return Ok(stream::iter(first.into_iter().map(Ok).chain(batches)).boxed());
+                    }
+                    HashMap::from([(*all, first)])
+                }
+                _ => aggregate::run_by_segment(compiler, partial, &setting.schema).await?,
+            };
+            // A segment that the filters rule out has no groups.
+            let mut result = |id: u128| (id, results.get(&id).cloned().or_else(|| new.remove(&id)).unwrap_or_default());
+            let ids: HashSet<u128> = units.iter().map(|(id, _)| *id).collect();
+            results = Arc::new(ids.into_iter().map(&mut result).collect());
+            cache.put(key, Arc::clone(&results));
+        }
+        let batches: Vec<&RecordBatch> = units.iter().flat_map(|(id, _)| &results[id]).collect();
+        let merged = if *by_segment {
+            vec![concat_batches(&setting.schema, batches)?]
+        } else {
+            batches.into_iter().cloned().collect()
+        };
+        Ok(stream::iter(merged.into_iter().map(Ok)).boxed())
     }
 
     async fn groups(
@@ -157,8 +253,13 @@ impl Encoded {
         context: Arc<TaskContext>,
     ) -> Result<BatchStream> {
         let attempt = async {
-            let compiler = Compiler::start(&self.tree, self.environment(setting, &context)).await?;
-            aggregate::run(compiler, partial, Arc::clone(&setting.schema)).await
+            match &self.caching {
+                Some(caching) => self.cached_groups(partial, caching, setting, &context).await,
+                None => {
+                    let compiler = Compiler::start(&self.tree, self.environment(setting, &context), None).await?;
+                    Ok(stream::iter(aggregate::run(compiler, partial, &setting.schema).await?).boxed())
+                }
+            }
         };
         match attempt.await {
             // DataFusion can spill, and has the last word on which expressions fail.
@@ -182,7 +283,16 @@ impl Operator for Encoded {
     fn estimated_rows(&self) -> usize {
         match &self.output {
             Output::Rows(_) => self.tree.estimated_rows(),
-            Output::Groups { partial, .. } => self.tree.estimated_groups(&partial.groups),
+            Output::Groups { partial, .. } => {
+                self.tree.possible_groups(&partial.groups).min(self.tree.estimated_rows()).max(1)
+            }
+        }
+    }
+
+    fn possible_rows(&self) -> usize {
+        match &self.output {
+            Output::Rows(_) => self.tree.table_rows(),
+            Output::Groups { partial, .. } => self.tree.possible_groups(&partial.groups),
         }
     }
 

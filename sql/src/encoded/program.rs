@@ -19,6 +19,8 @@ use super::test::Test;
 /// The blocks that a thread takes at a time.
 pub(super) const MORSEL_BLOCKS: usize = 64;
 
+const BLOCKS_PER_TURN: usize = 512;
+
 pub(super) type IntMap<V> = hashbrown::HashMap<i64, V, foldhash::fast::RandomState>;
 
 /// Codes by code, in as few bytes as they need, so that the table stays in cache.
@@ -104,12 +106,38 @@ pub(super) struct Program {
     pub steps: Vec<Step>,
     /// Holds the memory of the tables above.
     pub environment: Arc<Environment>,
-    /// For each segment, the number of morsels of 8 and of [`MORSEL_BLOCKS`] blocks up to its end.
-    pub morsel_ends: [Vec<usize>; 2],
+}
+
+/// Hands out runs of a table's blocks to the threads that scan it.
+pub(super) struct Morsels {
+    blocks: usize,
+    /// For each segment, the number of morsels up to its end.
+    ends: Vec<usize>,
+    next: AtomicUsize,
+}
+
+impl Morsels {
+    pub fn new(program: &Program, blocks: usize) -> Self {
+        let ends = program.segments.iter().scan(0, |end, reader| {
+            *end += reader.blocks().div_ceil(blocks);
+            Some(*end)
+        });
+        Self { blocks, ends: ends.collect(), next: AtomicUsize::new(0) }
+    }
+
+    /// The next segment and blocks that no thread has taken.
+    pub fn take(&self, program: &Program) -> Option<(usize, Range<usize>)> {
+        let number = self.next.fetch_add(1, Ordering::Relaxed);
+        let segment = self.ends.partition_point(|end| *end <= number);
+        let first = (number - segment.checked_sub(1).map_or(0, |before| self.ends[before])) * self.blocks;
+        Some((segment, first..program.segments.get(segment)?.blocks().min(first + self.blocks)))
+    }
 }
 
 /// Consumes the rows that pass, on one thread.
 pub(super) trait Sink: Send + 'static {
+    const MORSEL_BLOCKS: usize = MORSEL_BLOCKS;
+
     fn block(&mut self, cursor: &mut Cursor<'_>) -> Result<()>;
 
     fn end_morsel(&mut self, _reader: &SegmentReader) -> Result<()> {
@@ -118,23 +146,14 @@ pub(super) trait Sink: Send + 'static {
 }
 
 impl Program {
-    /// The next segment and blocks that no thread has taken. `blocks` is 8 or [`MORSEL_BLOCKS`].
-    pub fn morsel(&self, next: &AtomicUsize, blocks: usize) -> Option<(usize, Range<usize>)> {
-        let (number, ends) =
-            (next.fetch_add(1, Ordering::Relaxed), &self.morsel_ends[usize::from(blocks == MORSEL_BLOCKS)]);
-        let segment = ends.partition_point(|end| *end <= number);
-        let first = (number - segment.checked_sub(1).map_or(0, |before| ends[before])) * blocks;
-        Some((segment, first..self.segments.get(segment)?.blocks().min(first + blocks)))
-    }
-
     pub fn threads(&self) -> usize {
-        (crate::table::row_count(&self.segments) / ROWS_PER_THREAD_MIN)
-            .clamp(1, self.environment.context.session_config().target_partitions())
+        (crate::table::row_count(&self.segments) / ROWS_PER_THREAD_MIN).clamp(1, self.environment.setting.threads())
     }
 
-    async fn feed<S: Sink>(self: Arc<Self>, next: Arc<AtomicUsize>, mut sink: S) -> Result<S> {
-        let mut cursor = Cursor::new(&self);
-        while let Some((segment, blocks)) = self.morsel(&next, MORSEL_BLOCKS) {
+    async fn feed<S: Sink>(self: Arc<Self>, morsels: Arc<Morsels>, mut sink: S) -> Result<S> {
+        let (mut cursor, mut done) = (Cursor::new(&self), 0);
+        while let Some((segment, blocks)) = morsels.take(&self) {
+            done += blocks.len();
             for block in blocks {
                 if cursor.enter(segment, block)? {
                     sink.block(&mut cursor)?;
@@ -142,17 +161,20 @@ impl Program {
             }
             sink.end_morsel(&self.segments[segment])?;
             // Lets other queries run, and this one be cancelled.
-            tokio::task::coop::consume_budget().await;
+            if done >= BLOCKS_PER_TURN {
+                done = 0;
+                tokio::task::yield_now().await;
+            }
         }
         Ok(sink)
     }
 
     /// Feeds every block to one of `sinks`, each on a thread of its own.
     pub async fn run<S: Sink>(self: &Arc<Self>, sinks: Vec<S>) -> Result<Vec<S>> {
-        let next = Arc::new(AtomicUsize::new(0));
+        let morsels = Arc::new(Morsels::new(self, S::MORSEL_BLOCKS));
         let is_alone = sinks.len() == 1;
         let feeds = sinks.into_iter().map(|sink| {
-            let feed = Arc::clone(self).feed(Arc::clone(&next), sink);
+            let feed = Arc::clone(self).feed(Arc::clone(&morsels), sink);
             async move {
                 if is_alone {
                     feed.await

@@ -1,8 +1,9 @@
 //! Conditions on a block's rows. A row passes only where the condition is true, not where it is NULL.
 
-use datafusion::arrow::array::AsArray;
+use datafusion::arrow::array::{Array, AsArray};
 use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator};
+use tidemill_storage::encoding::Chunk;
 use tidemill_storage::values::{is_exact, to_ints};
 
 use super::compile::Compiler;
@@ -15,6 +16,8 @@ use super::tree::underlying;
 
 /// A longer list is looked up, not compared value by value.
 const COMPARED_VALUES_MAX: usize = 6;
+/// A value that is rarer than this is missing from most blocks.
+const LOOKUP_SHARE_MAX: f64 = 1e-4;
 const GUESSED_SHARE: f64 = 0.5;
 
 pub(super) enum Test {
@@ -24,6 +27,14 @@ pub(super) enum Test {
         column: usize,
         min: i64,
         max: i64,
+        /// Whether it seeks one of many values, which most blocks lack.
+        is_lookup: bool,
+    },
+    /// Whether the coder's code lies within these, both included.
+    CodeRange {
+        coder: usize,
+        first: u32,
+        last: u32,
     },
     /// Whether the coder's code is other than 0 is as `wanted`.
     Coded {
@@ -67,12 +78,18 @@ impl Test {
     pub fn by_bounds(&self, cursor: &Cursor<'_>) -> Result<Option<bool>> {
         Ok(match self {
             Self::Constant(holds) => Some(*holds),
-            Self::Range { column, min, max } => {
+            Self::Range { column, min, max, is_lookup } => {
                 let (chunk, ints) = cursor.chunk(*column)?;
                 let (least, greatest) = ints.bounds(cursor.block);
                 let is_inside = *min <= least && greatest <= *max && chunk.nulls.is_none();
-                (greatest < *min || *max < least || is_inside).then_some(is_inside)
+                let is_absent =
+                    || *is_lookup && chunk.block_filter().is_some_and(|filter| !filter.may_hold(cursor.block, *min));
+                (greatest < *min || *max < least || is_inside || is_absent()).then_some(is_inside)
             }
+            Self::CodeRange { coder, first, last } => cursor.code_bounds(*coder)?.and_then(|(least, greatest)| {
+                let is_inside = *first <= least && greatest <= *last;
+                (greatest < *first || *last < least || is_inside).then_some(is_inside)
+            }),
             Self::Coded { coder, wanted } => cursor
                 .code_bounds(*coder)?
                 .filter(|(first, last)| *first > 0 || *last == 0)
@@ -88,14 +105,14 @@ impl Test {
         let len = cursor.len;
         Ok(match self {
             Self::Constant(holds) => Truth::of(*holds),
-            Self::Range { column, min, max } => {
+            Self::Range { column, min, max, .. } => {
                 let ((chunk, ints), mut mask) = (cursor.chunk(*column)?, cursor.new_mask());
                 let block = ints.block(cursor.block);
                 if block.is_narrow() {
                     let ((min, max), (rows, [offsets, _])) =
                         ((block.min.max(*min), block.max.min(*max)), cursor.rows_and_scratch());
                     block.offsets(rows, block.min.wrapping_sub(min) as u32, offsets);
-                    kernels::at_most(&offsets[..len], (max - min) as u32, &mut mask[..]);
+                    kernels::between(&offsets[..len], 0, (max - min) as u32, &mut mask[..]);
                 } else {
                     let mut values = cursor.new_values();
                     let (rows, scratch) = cursor.rows_and_scratch();
@@ -110,6 +127,14 @@ impl Test {
                 None => {
                     let mut mask = cursor.new_mask();
                     kernels::non_zero(cursor.codes(*coder), *wanted, &mut mask[..]);
+                    Truth::Some(mask)
+                }
+            },
+            Self::CodeRange { coder, first, last } => match cursor.code(*coder)? {
+                Some(code) => Truth::of((*first..=*last).contains(&code)),
+                None => {
+                    let mut mask = cursor.new_mask();
+                    kernels::between(cursor.codes(*coder), *first, *last, &mut mask[..]);
                     Truth::Some(mask)
                 }
             },
@@ -192,16 +217,44 @@ impl Compiler<'_> {
         match () {
             () if greatest.min(max) < least.max(min) => (Test::Constant(false), 0.0),
             () if min <= least && greatest <= max && !self.has_nulls(column) => (Test::Constant(true), 1.0),
-            () => (Test::Range { column, min, max }, shared.clamp(0.0, 1.0)),
+            () => {
+                let is_lookup = min == max && shared < LOOKUP_SHARE_MAX;
+                // A block filter is of use only where the blocks' bounds leave the value possible.
+                let spread = self
+                    .segments
+                    .iter()
+                    .filter(|_| is_lookup)
+                    .filter_map(|reader| reader.chunk(column).ok().zip(Some(reader.blocks())));
+                let is_spread = |(chunk, blocks): &(&Chunk, usize)| {
+                    chunk.ints().is_some_and(|ints| {
+                        [0, blocks / 2, blocks - 1]
+                            .iter()
+                            .filter(|block| (ints.bounds(**block).0..=ints.bounds(**block).1).contains(&min))
+                            .count()
+                            > 1
+                    })
+                };
+                spread.filter(is_spread).for_each(|(chunk, _)| chunk.note_lookup());
+                (Test::Range { column, min, max, is_lookup }, shared.clamp(0.0, 1.0))
+            }
         }
     }
 
     fn looked_up(&mut self, condition: &Expr) -> Option<(Test, f64)> {
         let (from, answers) = self.on_domain(std::slice::from_ref(condition))?;
         let answers = answers[0].as_boolean_opt()?;
-        let table = Table::new(answers.iter().map(|answer| u32::from(answer == Some(true))), 2);
-        let coder = self.add_coder(Coder::Map { from, table });
-        Some((Test::Coded { coder, wanted: true }, answers.true_count() as f64 / answers.len() as f64))
+        let passing =
+            answers.nulls().map_or_else(|| answers.values().clone(), |nulls| nulls.inner() & answers.values());
+        // Dictionaries are sorted, so the codes that pass are often one run, which needs no lookup.
+        let test = match passing.set_slices().take(2).collect::<Vec<_>>()[..] {
+            [] => Test::Constant(false),
+            [(start, end)] => Test::CodeRange { coder: from, first: start as u32, last: end as u32 - 1 },
+            _ => Test::Coded {
+                coder: self.add_coder(Coder::Map { from, table: Table::new(passing.iter().map(u32::from), 2) }),
+                wanted: true,
+            },
+        };
+        Some((test, passing.count_set_bits() as f64 / passing.len() as f64))
     }
 
     /// A test that decodes nothing, and the share of rows that it is expected to let through.

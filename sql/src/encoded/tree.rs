@@ -250,6 +250,20 @@ impl Tree {
         Ok(None)
     }
 
+    /// Whether one of `exprs` is a column of the table that is never NULL and never repeats.
+    pub(super) fn has_key_among(&self, exprs: &[Expr]) -> bool {
+        let Source::Stored(rows) = &self.source else { return false };
+        let mut columns: Vec<usize> =
+            exprs.iter().filter_map(|expr| self.columns.maybe_index_of_column(expr.try_as_col()?)).collect();
+        columns.retain(|column| {
+            chunk_infos(&rows.segments, *column).all(|chunk| chunk.nulls == 0)
+                && !self.columns.field(*column).data_type().is_floating()
+        });
+        // Integers are the quickest to find out about.
+        columns.sort_by_key(|column| bounds(&rows.segments, *column).is_none());
+        columns.into_iter().any(|column| rows.is_unique(&[column]).unwrap_or(false))
+    }
+
     pub(super) fn table_rows(&self) -> usize {
         if let Source::Stored(rows) = &self.source { row_count(&rows.segments) } else { 1000 }
     }
@@ -276,10 +290,11 @@ impl Tree {
         Some(values.min(self.table_rows()))
     }
 
-    pub(super) fn estimated_groups(&self, groups: &[Expr]) -> usize {
+    /// About how many groups there are before any filter.
+    pub(super) fn possible_groups(&self, groups: &[Expr]) -> usize {
         // A function of a column, such as its month, usually has far fewer values.
         let values = |group: &Expr| group.try_as_col().and_then(|column| self.estimated_values(column)).unwrap_or(30);
-        groups.iter().map(values).fold(1, usize::saturating_mul).min(self.estimated_rows()).max(1)
+        groups.iter().map(values).fold(1, usize::saturating_mul).min(self.table_rows()).max(1)
     }
 }
 

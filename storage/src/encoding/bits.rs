@@ -8,6 +8,7 @@ const LANES: usize = 32;
 pub type Word = [u32; LANES];
 
 /// How many words hold `rows` values of `width` bits.
+#[inline(always)]
 pub fn words_for(rows: usize, width: u32) -> usize {
     (rows.div_ceil(LANES) * width as usize).div_ceil(32)
 }
@@ -15,6 +16,22 @@ pub fn words_for(rows: usize, width: u32) -> usize {
 #[inline(always)]
 fn extract(low: u32, high: u32, shift: u32, width: u32) -> u32 {
     ((low >> shift) | ((high << 1) << (31 - shift))) & (u32::MAX >> (32 - width))
+}
+
+/// Asks for the word that lies some blocks further on. The hardware's own prefetching stops at each page's end, and
+/// does not keep up with several columns that are read in turn.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub fn prefetch_past(word: &Word) {
+    const AHEAD_BYTES: usize = 6 << 10;
+    let ahead = word.as_ptr().cast::<i8>().wrapping_add(AHEAD_BYTES);
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch reads nothing and never faults, whatever the address; every x86-64 has the instruction.
+    [ahead, ahead.wrapping_add(64)]
+        .into_iter()
+        .for_each(|line| unsafe { std::arch::x86_64::_mm_prefetch(line, std::arch::x86_64::_MM_HINT_T1) });
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = ahead;
 }
 
 crate::vectorized! {
@@ -39,6 +56,7 @@ crate::vectorized! {
         for (index, out) in out.as_chunks_mut::<LANES>().0.iter_mut().take(rows.div_ceil(LANES)).enumerate() {
             let bit = index * width as usize;
             let (low, high) = (words[last.min(bit / 32)], words[last.min(bit / 32 + 1)]);
+            prefetch_past(&words[last.min(index)]);
             let mut values = [0; LANES];
             for lane in 0..LANES {
                 values[lane] = extract(low[lane], high[lane], (bit % 32) as u32, width).wrapping_add(base);

@@ -110,7 +110,7 @@ impl Ints {
         if is_whole { Ok(ints) } else { Err(malformed("block header")) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn checked_block(&self, index: usize) -> Option<Block<'_>> {
         let [min, max, place] = *self.headers.as_chunks::<HEADER_LEN>().0.get(index)?;
         let (rows, width) = (BLOCK_ROWS.min(self.rows - index * BLOCK_ROWS), u32::from(place as u8));
@@ -148,6 +148,8 @@ impl Ints {
 fn unpack_chosen(words: &[Word], all: usize, width: u32, base: u32, rows: Option<&[u16]>, out: &mut [u32; BLOCK_ROWS]) {
     match rows {
         Some(rows) if rows.len() <= SPARSE_ROWS_MAX => {
+            // So many rows touch most cache lines, and the blocks to come are likely to be alike.
+            words.iter().filter(|_| rows.len() * 4 >= words.len()).for_each(bits::prefetch_past);
             let values = rows.iter().map(|row| bits::get(words, width, usize::from(*row)).wrapping_add(base));
             out.iter_mut().zip(values).for_each(|(out, value)| *out = value);
         }

@@ -4,9 +4,13 @@
 //! The first section is the validity bitmap, which is empty when nothing is NULL.
 
 mod bits;
+mod block_filter;
 mod ints;
 mod picks;
 mod text;
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use arrow::array::{Array, ArrayRef, BooleanBufferBuilder, RecordBatch, UInt32Array};
 use arrow::buffer::{BooleanBuffer, Buffer, MutableBuffer, NullBuffer, ScalarBuffer};
@@ -16,6 +20,7 @@ use arrow::ipc::{reader::StreamReader, writer::StreamWriter};
 use serde::{Deserialize, Serialize};
 use tidemill_model::{Error, ErrorKind, Result};
 
+pub use block_filter::BlockFilter;
 pub use ints::{Block, Ints};
 pub use picks::Picks;
 pub use text::Dictionary;
@@ -118,6 +123,9 @@ pub struct Chunk {
     pub values: Values,
     pub nulls: Option<NullBuffer>,
     data_type: DataType,
+    blocks: usize,
+    lookups: AtomicU32,
+    filter: OnceLock<BlockFilter>,
 }
 
 impl Chunk {
@@ -139,7 +147,14 @@ impl Chunk {
                 Values::Arrow(cast(array.ok_or_else(|| malformed("row count"))?, data_type).map_err(malformed)?)
             }
         };
-        Ok(Self { values, nulls, data_type: data_type.clone() })
+        Ok(Self {
+            values,
+            nulls,
+            data_type: data_type.clone(),
+            blocks: rows.div_ceil(BLOCK_ROWS),
+            lookups: AtomicU32::new(0),
+            filter: OnceLock::new(),
+        })
     }
 
     /// The values of an integer chunk, or the codes of a dictionary.
@@ -149,6 +164,22 @@ impl Chunk {
             Values::Dictionary(dictionary) => Some(&dictionary.codes),
             Values::Strings(_) | Values::Arrow(_) => None,
         }
+    }
+
+    /// Counts a search for single values. A filter costs several scans to build, so the first few go without.
+    pub fn note_lookup(&self) {
+        self.lookups.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// The filter of a large integer chunk that is often searched.
+    #[inline]
+    pub fn block_filter(&self) -> Option<&BlockFilter> {
+        const LOOKUPS_WITHOUT_FILTER: u32 = 2;
+        const BLOCKS_MIN: usize = 32;
+        let is_worthwhile = self.blocks >= BLOCKS_MIN && self.lookups.load(Ordering::Relaxed) > LOOKUPS_WITHOUT_FILTER;
+        self.ints()
+            .filter(|_| is_worthwhile)
+            .map(|ints| self.filter.get_or_init(|| BlockFilter::new(ints, self.blocks)))
     }
 
     pub fn decode(&self, picks: &Picks) -> Result<ArrayRef> {

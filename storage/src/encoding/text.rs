@@ -3,9 +3,11 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BinaryViewArray, StringArray, StringViewArray, UInt32Array};
+use arrow::array::{
+    Array, ArrayRef, AsArray, BinaryViewArray, LargeBinaryArray, LargeStringArray, StringViewArray, UInt32Array,
+};
 use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer, ScalarBuffer};
-use arrow::compute::{cast, concat, take};
+use arrow::compute::{cast, take};
 use arrow::datatypes::DataType;
 use arrow::error::ArrowError;
 use fsst::{Compressor, Decompressor, Symbol};
@@ -126,20 +128,21 @@ fn views(
     nulls: Option<NullBuffer>,
     data_type: &DataType,
 ) -> Result<ArrayRef> {
-    let mut offsets = vec![0_i32];
+    let mut offsets = vec![0_i64];
     for length in lengths {
-        let end = i32::try_from(length)
-            .ok()
-            .filter(|length| *length >= 0)
-            .and_then(|length| length.checked_add(offsets[offsets.len() - 1]));
-        offsets.push(end.ok_or_else(|| malformed("text length"))?);
+        offsets.push(
+            length
+                .checked_add(offsets[offsets.len() - 1])
+                .filter(|_| length >= 0)
+                .ok_or_else(|| malformed("text length"))?,
+        );
     }
     let offsets = OffsetBuffer::new(offsets.into());
     Ok(match data_type {
         DataType::Utf8View => {
-            Arc::new(StringViewArray::from(&StringArray::try_new(offsets, bytes, nulls).map_err(malformed)?))
+            Arc::new(StringViewArray::from(&LargeStringArray::try_new(offsets, bytes, nulls).map_err(malformed)?))
         }
-        _ => Arc::new(BinaryViewArray::from(&BinaryArray::try_new(offsets, bytes, nulls).map_err(malformed)?)),
+        _ => Arc::new(BinaryViewArray::from(&LargeBinaryArray::try_new(offsets, bytes, nulls).map_err(malformed)?)),
     })
 }
 
@@ -198,44 +201,49 @@ impl Strings {
         Ok(Self { lengths, symbols, block_ends, bytes, rows })
     }
 
-    fn block_bytes(&self, block: usize) -> Buffer {
+    /// Appends the text of a block's rows to `out`.
+    #[allow(unsafe_code)]
+    fn append_block(&self, block: usize, out: &mut Vec<u8>) {
         let start = block.checked_sub(1).map_or(0, |before| self.block_ends[before]) as usize;
-        let stored = self.bytes.slice_with_length(start, self.block_ends[block] as usize - start);
-        match &self.symbols {
-            Some(symbols) => Decompressor::new(&symbols.0, &symbols.1).decompress(&stored).into(),
-            None => stored,
-        }
+        let stored = &self.bytes[start..self.block_ends[block] as usize];
+        let Some(symbols) = &self.symbols else { return out.extend_from_slice(stored) };
+        let decompressor = Decompressor::new(&symbols.0, &symbols.1);
+        out.reserve(decompressor.max_decompression_capacity(stored) + size_of::<Symbol>());
+        let len = decompressor.decompress_into(stored, out.spare_capacity_mut());
+        // SAFETY: the library has just written that many bytes at the start of the spare capacity.
+        unsafe { out.set_len(out.len() + len) };
     }
 
     pub(super) fn decode(&self, picks: &Picks, nulls: Option<NullBuffer>, data_type: &DataType) -> Result<ArrayRef> {
-        let (mut parts, mut done) = (Vec::new(), 0);
+        let lengths = self.lengths.decode(picks);
+        let expected = lengths.iter().fold(0_usize, |sum, length| sum.saturating_add(*length as usize));
+        // Room for one block at its worst, so that the text is not moved as it grows.
+        let spare = self
+            .symbols
+            .as_ref()
+            .map_or(0, |_| size_of::<Symbol>() * (self.bytes.len() * 2 / self.block_ends.len().max(1) + 2));
+        let (mut bytes, mut whole) =
+            (Vec::with_capacity(expected.min(self.bytes.len() * size_of::<Symbol>()) + spare), Vec::new());
         for (block, rows) in picks.blocks() {
-            let mut lengths = self.lengths.decode(&Picks::of_blocks(block..block + 1, self.rows));
-            let mut bytes = self.block_bytes(block);
-            if let Some(rows) = rows {
-                let (mut chosen, mut next, mut start) = (Vec::new(), 0, 0_usize);
-                for row in rows.iter().map(|row| usize::from(*row)) {
-                    start = lengths[next..row].iter().fold(start, |start, length| start.wrapping_add(*length as usize));
-                    next = row;
-                    let value = bytes.get(start..).and_then(|rest| rest.get(..lengths[row] as usize));
-                    chosen.extend_from_slice(value.ok_or_else(|| malformed("text length"))?);
-                }
-                lengths = rows.iter().map(|row| lengths[usize::from(*row)]).collect();
-                bytes = chosen.into();
+            let Some(rows) = rows else {
+                self.append_block(block, &mut bytes);
+                continue;
+            };
+            whole.clear();
+            self.append_block(block, &mut whole);
+            let (all, mut next, mut start) =
+                (self.lengths.decode(&Picks::of_blocks(block..block + 1, self.rows)), 0, 0_usize);
+            for row in rows.iter().map(|row| usize::from(*row)) {
+                start = all[std::mem::replace(&mut next, row)..row]
+                    .iter()
+                    .fold(start, |start, length| start.wrapping_add(*length as usize));
+                let value = whole.get(start..).and_then(|rest| rest.get(..all[row] as usize));
+                bytes.extend_from_slice(value.ok_or_else(|| malformed("text length"))?);
             }
-            let count = lengths.len();
-            parts.push(views(
-                lengths.into_iter(),
-                bytes,
-                nulls.as_ref().map(|nulls| nulls.slice(done, count)),
-                data_type,
-            )?);
-            done += count;
         }
-        match parts.as_slice() {
-            [] => Ok(arrow::array::new_empty_array(data_type)),
-            [only] => Ok(Arc::clone(only)),
-            _ => concat(&parts.iter().map(AsRef::as_ref).collect::<Vec<_>>()).map_err(malformed),
+        if bytes.capacity() > bytes.len() * 2 {
+            bytes.shrink_to_fit();
         }
+        views(lengths.into_iter(), bytes.into(), nulls, data_type)
     }
 }
