@@ -56,6 +56,8 @@ const JOINS: &[&str] = &[
     "LEFT JOIN d ON k = dk AND w > 2 LEFT JOIN e ON r = er",
     "LEFT JOIN d ON code = dcode JOIN e ON a = er",
     "JOIN d ON k = dk AND a % 7 = r JOIN e ON a + r = er",
+    "JOIN (SELECT k AS dk, code AS dcode, max(s) AS g, min(a) AS w, count(*) % 6 AS r FROM f GROUP BY 1, 2) d ON k = dk AND code = dcode JOIN e ON r = er",
+    "JOIN (SELECT * FROM d WHERE dcode < 'c12') d ON a = r JOIN e ON r = er",
     "JOIN (SELECT k AS dk, min(s) AS g, max(a) AS w, count(*) % 6 AS r FROM f GROUP BY 1) d ON k = dk LEFT JOIN e ON r = er",
 ];
 const CONDITIONS: &[&str] = &[
@@ -175,6 +177,7 @@ fn some_query(random: &mut StdRng) -> String {
     match random.random_range(0..8) {
         _ if groups.is_empty() => format!("SELECT {all} {from}"),
         0 => format!("SELECT id, {} {from}", list(&groups)),
+        2 => format!("SELECT id, {} {from} ORDER BY 2 DESC, 1, {keys} LIMIT 25", list(&groups)),
         1 => format!("SELECT {all} {from} GROUP BY ROLLUP ({keys})"),
         _ => format!("SELECT {all} {from} GROUP BY {keys}"),
     }

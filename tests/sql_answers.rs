@@ -71,7 +71,7 @@ fn queries_only_read_and_bad_ones_are_refused() {
         (format!("EXPLAIN ANALYZE COPY orders TO '{file}'"), "read-only"),
         (format!("CREATE EXTERNAL TABLE x STORED AS CSV LOCATION '{file}'"), "read-only"),
         (format!("SELECT * FROM '{}'", project.path("model.toml").display()), "no table"),
-        ("SELECT * INTO copied FROM orders".to_owned(), "DDL"),
+        ("SELECT * INTO copied FROM orders".to_owned(), "read-only"),
         ("DELETE FROM orders".to_owned(), "read-only"),
         ("SET datafusion.execution.batch_size = 1".to_owned(), "read-only"),
         ("SELECT 1; SELECT 2".to_owned(), "one SQL statement"),

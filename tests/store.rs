@@ -144,6 +144,43 @@ fn a_damaged_or_newer_manifest_is_refused() {
 }
 
 #[test]
+fn after_a_refresh_only_new_segments_are_aggregated() {
+    let database = sales_database();
+    let project = Project::on(&database, &windowed_sales(DETECT));
+    project.refresh();
+    let (model, sql) = (project.model(), "SELECT note, avg(amount), count(*) FROM sales GROUP BY 1");
+    let analyze = |no_cache| {
+        rows_of(&model, &format!("EXPLAIN ANALYZE {sql}"), QueryOptions { no_cache, plain: false }).unwrap().concat()
+    };
+    assert_mentions(analyze(false), &["cached_segments=0"]);
+    assert_mentions(analyze(false), &["cached_segments=23"]);
+    database.run("UPDATE sales SET amount = 0, updated_at = '2025-03-21' WHERE day = '2025-03-19'");
+    project.refresh();
+    assert_mentions(analyze(false), &["cached_segments=22"]);
+    assert!(!analyze(true).contains("cached"));
+    assert_same_rows(rows_of(&model, sql, QueryOptions::default()).unwrap(), database.rows(sql), sql);
+}
+
+#[test]
+fn a_key_that_is_sought_again_and_again_is_always_found() {
+    let project = with_version(1, 60_000);
+    project.edit_model("tags", "filter = 'row >= 0'\ntags");
+    project.write(
+        "a.csv",
+        format!(
+            "value,row\n{}",
+            (0..60_000).map(|row| format!("{},{row}\n", row * 7919 % 100_003)).collect::<String>()
+        ),
+    );
+    project.refresh();
+    let model = project.model();
+    for row in (0..60_000).step_by(1999) {
+        let sql = format!("SELECT row FROM a WHERE value = {}", row * 7919 % 100_003);
+        assert_eq!(rows_of(&model, &sql, QueryOptions::default()).unwrap(), [row.to_string()]);
+    }
+}
+
+#[test]
 fn past_the_memory_limit_a_query_spills_or_fails_cleanly() {
     let project = with_version(1, 300_000);
     let run = |megabytes: usize, sql| {

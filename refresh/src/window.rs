@@ -235,7 +235,8 @@ impl Work<'_> {
             .copied()
             .filter(|at| proofs[*at].is_none() || proofs[*at] != self.table.partitions[*at].proof)
             .collect();
-        let (skipped, changed_count) = (checked.len() - changed.len(), changed.len());
+        let is_skipped = |at: &&usize| changed.binary_search(at).is_err() && self.table.partitions[**at].is_listed();
+        let (skipped, changed_count) = (checked.iter().filter(is_skipped).count(), changed.len());
         let follows_archive = !self.table.key.is_empty() && (self.plan.partial.is_none() || self.plan.afresh.is_some());
         let marked = self.stamp.filter(|_| follows_archive).map(|column| Marked {
             column,
@@ -257,7 +258,7 @@ impl Work<'_> {
         let patched = changed_count - differing.len();
         let mut reloaded = [forced, differing].concat();
         reloaded.sort_unstable();
-        let read_count = reloaded.len();
+
         // What is known to be empty need not be read.
         let is_empty = |at: &usize| matches!(proofs[*at], Some(Proof::Fingerprint(Fingerprint { rows: 0, .. })));
         let (emptied, read): (Vec<usize>, Vec<usize>) = reloaded.iter().copied().partition(is_empty);
@@ -281,10 +282,11 @@ impl Work<'_> {
             };
             self.table.partitions[at].proof = proofs[at].take().filter(is_proven);
         }
+        let read_count = reloaded.iter().filter(|at| self.table.partitions[**at].is_listed()).count();
         self.merge();
 
         let counts = [
-            (read_count - self.reused, "partition(s) loaded"),
+            (read_count.saturating_sub(self.reused), "partition(s) loaded"),
             (self.reused, "kept from an interrupted load"),
             (patched, "patched by key"),
             (skipped, "unchanged"),

@@ -3,6 +3,7 @@
 mod encoded;
 mod error;
 mod flatten;
+mod join_order;
 mod live;
 mod measures;
 mod operator;

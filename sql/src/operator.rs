@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::Session;
+use datafusion::common::config::ConfigOptions;
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{DFSchemaRef, Result, Statistics};
@@ -15,12 +16,16 @@ use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalNode, UserDefinedLogicalNodeCore};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
+use datafusion::physical_plan::apply_expression_roots;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
+use datafusion::physical_plan::filter_pushdown::{ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation};
+use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricBuilder, MetricsSet};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties, StatisticsArgs,
 };
 use datafusion::physical_planner::{DefaultPhysicalPlanner, ExtensionPlanner, PhysicalPlanner};
+use futures::TryStreamExt;
 use futures::stream::BoxStream;
 
 use crate::encoded::Cache;
@@ -35,6 +40,9 @@ pub(crate) struct Setting {
     pub state: Arc<SessionState>,
     pub schema: SchemaRef,
     pub inputs: Vec<Arc<dyn ExecutionPlan>>,
+    /// Filters of the operators above, which change as those run.
+    pub filters: Vec<Arc<dyn PhysicalExpr>>,
+    pub metrics: ExecutionPlanMetricsSet,
 }
 
 /// What all queries of a store share, beyond DataFusion's memory pool. It rides in the session's configuration.
@@ -74,6 +82,16 @@ pub(crate) trait Operator: fmt::Debug + fmt::Display + Send + Sync {
     /// About how many rows it gives if its filters let all through.
     fn possible_rows(&self) -> usize {
         self.estimated_rows()
+    }
+
+    /// More than [`Self::estimated_rows`] says.
+    fn statistics(&self) -> Option<Statistics> {
+        None
+    }
+
+    /// Whether it makes use of [`Setting::filters`].
+    fn takes_filters(&self) -> bool {
+        false
     }
 
     fn partitions(&self, _threads: usize) -> usize {
@@ -177,7 +195,8 @@ impl fmt::Debug for Exec {
 
 impl DisplayAs for Exec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}: {}", self.operator.name(), self.operator)
+        write!(f, "{}: {}", self.operator.name(), self.operator)?;
+        self.setting.filters.iter().try_for_each(|filter| write!(f, ", {filter}"))
     }
 }
 
@@ -200,9 +219,28 @@ impl ExecutionPlan for Exec {
 
     fn apply_expressions(
         &self,
-        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+        visit: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
     ) -> Result<TreeNodeRecursion> {
-        Ok(TreeNodeRecursion::Continue)
+        apply_expression_roots(&self.setting.filters, visit)
+    }
+
+    fn handle_child_pushdown_result(
+        &self,
+        phase: FilterPushdownPhase,
+        pushed: ChildPushdownResult,
+        _: &ConfigOptions,
+    ) -> Result<FilterPushdownPropagation<Arc<dyn ExecutionPlan>>> {
+        let filters: Vec<_> = pushed.parent_filters.iter().map(|parent| Arc::clone(&parent.filter)).collect();
+        // The filters stay where they are too, and are taken here only as hints.
+        let mut answer = FilterPushdownPropagation::all_unsupported(pushed);
+        if phase == FilterPushdownPhase::Post && self.operator.takes_filters() && !filters.is_empty() {
+            answer.updated_node = Some(Self::plan(&self.operator, Setting { filters, ..self.setting.clone() }));
+        }
+        Ok(answer)
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.setting.metrics.clone_inner())
     }
 
     fn with_new_children(self: Arc<Self>, inputs: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
@@ -210,19 +248,25 @@ impl ExecutionPlan for Exec {
     }
 
     fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {
-        Ok(Self::plan(&self.operator, self.setting.clone()))
+        // The operators above start their filters afresh.
+        Ok(Self::plan(&self.operator, Setting { filters: Vec::new(), ..self.setting.clone() }))
     }
 
-    fn execute(&self, _partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), (self.run)(context))))
+    fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let rows = MetricBuilder::new(&self.setting.metrics).output_rows(partition);
+        Ok(Box::pin(RecordBatchStreamAdapter::new(
+            self.schema(),
+            (self.run)(context).inspect_ok(move |batch| rows.add(batch.num_rows())),
+        )))
     }
 
     fn statistics_from_inputs(&self, _: &[Arc<Statistics>], args: &StatisticsArgs) -> Result<Arc<Statistics>> {
         let parts = args.partition().map_or(1, |_| self.properties.partitioning.partition_count());
-        Ok(Arc::new(
+        let guess = || {
             Statistics::new_unknown(&self.schema())
-                .with_num_rows(Precision::Inexact(self.operator.estimated_rows() / parts)),
-        ))
+                .with_num_rows(Precision::Inexact(self.operator.estimated_rows() / parts))
+        };
+        Ok(Arc::new(self.operator.statistics().filter(|_| parts == 1).unwrap_or_else(guess)))
     }
 }
 
@@ -243,6 +287,8 @@ impl ExtensionPlanner for NodePlanner {
             state: Arc::clone(&self.0),
             schema: Arc::clone(node.schema.inner()),
             inputs: inputs.to_vec(),
+            filters: Vec::new(),
+            metrics: ExecutionPlanMetricsSet::new(),
         };
         Ok(node.as_any().downcast_ref::<Node>().map(|node| Exec::plan(&node.operator, setting(node))))
     }

@@ -12,6 +12,7 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
 use crate::syntax;
 
+pub(crate) const READ_ONLY: &str = "queries are read-only: only SELECT, EXPLAIN, DESCRIBE and SHOW can be run";
 const SQL_BYTES_MAX: usize = 4 << 20;
 /// Operators in one chain, such as `a OR b OR …` or `… UNION …`, each of which makes the tree one deeper.
 const CHAIN_MAX: usize = 2000;
@@ -112,7 +113,7 @@ fn correct(statement: &mut Statement) -> Result<()> {
         {
             syntax::correct(inner.as_mut())
         }
-        _ => plan_err!("queries are read-only: only SELECT, EXPLAIN, DESCRIBE and SHOW can be run"),
+        _ => plan_err!("{READ_ONLY}"),
     }
 }
 

@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNodeRecursion};
+use datafusion::common::{DFSchemaRef, Result};
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, LogicalPlanBuilder, TableScan, Union};
 
 use crate::encoded::{Encoded, Output, Tree};
 use crate::flatten::{Flat, inline};
-use crate::live;
 use crate::measures::{Measure, Partial, Split};
 use crate::operator::Node;
 use crate::table::ModelTable;
+use crate::{join_order, live};
 
 /// How much of a plan the encoded operator may take.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd)]
@@ -68,13 +68,13 @@ impl Rewriter {
             .transpose()
     }
 
-    fn node(self, (encoded, inputs): (Encoded, Vec<LogicalPlan>), like: &LogicalPlan) -> Result<LogicalPlan> {
+    fn node(self, (encoded, inputs): (Encoded, Vec<LogicalPlan>), schema: &DFSchemaRef) -> Result<LogicalPlan> {
         let inputs = inputs.into_iter().map(|input| self.rewrite(input)).collect::<Result<_>>()?;
-        Ok(Node::plan(encoded, inputs, Arc::clone(like.schema())))
+        Ok(Node::plan(encoded, inputs, Arc::clone(schema)))
     }
 
-    fn rows(self, flat: &Flat, like: &LogicalPlan) -> Result<Option<LogicalPlan>> {
-        Self::encoded(flat, Output::Rows(flat.outputs.clone()))?.map(|found| self.node(found, like)).transpose()
+    fn rows(self, flat: &Flat, schema: &DFSchemaRef) -> Result<Option<LogicalPlan>> {
+        Self::encoded(flat, Output::Rows(flat.outputs.clone()))?.map(|found| self.node(found, schema)).transpose()
     }
 
     fn scan(self, plan: &LogicalPlan, scan: &TableScan, table: &ModelTable) -> Result<LogicalPlan> {
@@ -91,13 +91,28 @@ impl Rewriter {
                 whole.filter(filter)?.project(plan.schema().columns().into_iter().map(Expr::Column))?.build()?,
             );
         }
-        self.rows(&Flat::of(plan)?, plan)?
+        self.rows(&Flat::of(plan)?, plan.schema())?
             .map_or_else(|| datafusion::common::internal_err!("a scan could not be planned"), Ok)
     }
 
     fn joins(self, plan: &LogicalPlan) -> Result<Option<LogicalPlan>> {
         let flat = Flat::of(plan)?;
-        if flat.leaves.len() < 2 { Ok(None) } else { self.rows(&flat, plan) }
+        if flat.leaves.len() < 2 {
+            return Ok(None);
+        }
+        if let Some(whole) = self.rows(&flat, plan.schema())? {
+            return Ok(Some(whole));
+        }
+        let Some(parts) = join_order::parts(&flat)? else { return Ok(None) };
+        let mut planned = Vec::new();
+        for part in parts {
+            let subquery = join_order::subquery(&part, |plan| self.rewrite(plan))?;
+            let Some(own) = subquery.map_or_else(|| self.rows(&part.flat, &part.schema), |own| Ok(Some(own)))? else {
+                return Ok(None);
+            };
+            planned.push((part, own));
+        }
+        join_order::join(&flat, planned, plan).map(Some)
     }
 
     /// The partial aggregate over `input`, on the encoded operator. With `is_merged`, an aggregate on top merges its
@@ -111,7 +126,7 @@ impl Rewriter {
             Some(by_segment) => encoded.with_cache(by_segment),
             None => encoded,
         };
-        self.node((encoded, inputs), &plan).map(Some)
+        self.node((encoded, inputs), plan.schema()).map(Some)
     }
 
     fn aggregate(self, aggregate: &Aggregate) -> Result<Option<LogicalPlan>> {

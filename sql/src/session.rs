@@ -8,7 +8,7 @@ use datafusion::arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, String
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::catalog::{CatalogProvider, MemoryCatalogProvider, MemorySchemaProvider, SchemaProvider};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::common::{Result, TableReference, plan_err};
+use datafusion::common::{Constraint, Constraints, Result, TableReference, plan_err};
 use datafusion::execution::SessionState;
 use datafusion::execution::context::SQLOptions;
 use datafusion::execution::memory_pool::FairSpillPool;
@@ -149,10 +149,17 @@ impl Session {
                 );
                 let rows =
                     Arc::new(Rows::new(owner, schema, stored.segments(), &files, &stored.key, before.map(Arc::as_ref)));
+                // A live row may be a stored one that has moved.
+                let is_primary = !stored.key.is_empty()
+                    && live.is_none()
+                    && stored.segments().all(|segment| stored.key.iter().all(|at| segment.chunks[*at].nulls == 0));
+                let constraints = Constraints::new_unverified(
+                    is_primary.then(|| Constraint::PrimaryKey(stored.key.clone())).into_iter().collect(),
+                );
                 tables.insert(name.clone(), Arc::clone(&rows));
                 public.register_table(
                     name.to_ascii_lowercase(),
-                    Arc::new(ModelTable { name: name.clone(), rows, live }),
+                    Arc::new(ModelTable { name: name.clone(), rows, live, constraints }),
                 )?;
             }
         }
@@ -207,7 +214,8 @@ impl Session {
             .with_allow_ddl(false)
             .with_allow_dml(false)
             .with_allow_statements(false)
-            .verify_plan(&plan)?;
+            .verify_plan(&plan)
+            .or_else(|_| plan_err!("{}", parse::READ_ONLY))?;
         let (plan, is_explained) = match plan {
             LogicalPlan::Explain(explain) => (Arc::unwrap_or_clone(explain.plan), true),
             other => (other, false),

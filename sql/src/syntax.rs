@@ -185,6 +185,9 @@ impl VisitorMut for Corrections {
             Expr::BinaryOp { op: BinaryOperator::BitwiseXor, .. } => {
                 return ControlFlow::Break("`^` is a power in some dialects and XOR in others; write power(a, b)");
             }
+            Expr::Collate { .. } => {
+                return ControlFlow::Break("COLLATE is not supported; text is always ordered by its bytes");
+            }
             Expr::SimilarTo { .. } => {
                 return ControlFlow::Break("SIMILAR TO is not supported; use LIKE, or ~ with a regular expression");
             }

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::{Result, internal_err};
+use datafusion::common::{Constraints, Result, internal_err};
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableScan, TableType};
 use datafusion::physical_plan::ExecutionPlan;
@@ -159,6 +159,7 @@ pub(crate) struct ModelTable {
     pub name: String,
     pub rows: Arc<Rows>,
     pub live: Option<Arc<Live>>,
+    pub constraints: Constraints,
 }
 
 /// SQL finds a column whatever its case, so names are folded, unless that would make two of them one.
@@ -185,6 +186,10 @@ impl ModelTable {
 impl TableProvider for ModelTable {
     fn schema(&self) -> SchemaRef {
         Arc::clone(&self.rows.schema)
+    }
+
+    fn constraints(&self) -> Option<&Constraints> {
+        Some(&self.constraints)
     }
 
     fn table_type(&self) -> TableType {

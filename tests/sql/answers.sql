@@ -70,3 +70,12 @@ SELECT day, count(*) FROM (SELECT *, day::text FROM regions, (SELECT DATE '2024-
 SELECT DISTINCT ON (mode) mode, quantity + 1 FROM orders ORDER BY mode, quantity + 1 DESC
 SELECT DISTINCT quantity + 1 FROM orders ORDER BY quantity + 1 LIMIT 2
 SELECT wall::date, sum(quantity) FROM orders GROUP BY wall::date HAVING max(wall) < '2024-01-09' ORDER BY sum(quantity) DESC, 1 LIMIT 3
+
+-- Joins that multiply rows, and filters that DataFusion tightens as it runs
+SELECT region, count(*), sum(b.amount) FROM orders a, regions r, orders b, stores s WHERE a.day = b.day AND a.store_id = s.store_id AND s.region_id = r.region_id AND a.id < b.id GROUP BY 1
+SELECT count(*), sum(n) FROM orders a JOIN (SELECT day, mode, count(*) AS n FROM orders GROUP BY 1, 2) b ON a.day = b.day AND n > 2 LEFT JOIN stores USING (store_id) WHERE city IS NULL
+SELECT count(*) FROM stores a, stores b, regions WHERE a.area < b.area AND a.region_id = regions.region_id
+SELECT a.id, b.id FROM orders a JOIN orders b ON a.day = b.day WHERE a.id IN (7, 4000)
+SELECT count(*) FROM orders a JOIN (SELECT mode, day, store_id, max(amount) AS most FROM orders GROUP BY 1, 2, 3) b USING (mode, day, store_id) WHERE amount = most
+SELECT id FROM orders ORDER BY amount DESC, weight LIMIT 9
+SELECT id FROM orders ORDER BY store_id NULLS LAST, at DESC LIMIT 9

@@ -11,7 +11,7 @@ use tidemill_storage::row_id::row_ids;
 use super::kernels::{self, Lanes};
 use super::number::Number;
 use super::program::{Coder, Program, with_entries};
-use super::test::Truth;
+use super::test::{Test, Truth};
 use crate::error::external;
 
 pub(super) type Mask = Box<Lanes<u8>>;
@@ -132,8 +132,8 @@ impl<'a> Cursor<'a> {
         self.expand(chunk.nulls.as_ref()?.inner())
     }
 
-    /// Moves to a block and tests its rows. Returns whether any passes.
-    pub fn enter(&mut self, segment: usize, block: usize) -> Result<bool> {
+    /// Moves to a block and tests its rows, by `first` and then by the program. Returns whether any passes.
+    pub fn enter(&mut self, segment: usize, block: usize, first: Option<&Test>) -> Result<bool> {
         (self.segment, self.block, self.is_whole) = (segment, block, true);
         self.len = BLOCK_ROWS.min(self.reader().rows() - block * BLOCK_ROWS);
         self.passing = self.len;
@@ -149,9 +149,11 @@ impl<'a> Cursor<'a> {
         if let Some(live) = self.reader().live().map_err(external)?.and_then(|live| self.expand(live)) {
             self.restrict(live);
         }
-        for step in steps {
-            self.thin(step.thin_below);
-            match step.test.evaluate(self)? {
+        for (test, thin_below) in
+            first.map(|test| (test, 0)).into_iter().chain(steps.iter().map(|step| (&step.test, step.thin_below)))
+        {
+            self.thin(thin_below);
+            match test.evaluate(self)? {
                 Truth::All => {}
                 Truth::None => return Ok(false),
                 Truth::Some(mask) => self.restrict(mask),

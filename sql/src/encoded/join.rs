@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, Ordering::Relaxed};
 
 use datafusion::arrow::array::{Array, ArrayRef, new_null_array};
 use datafusion::arrow::compute::concat;
-use datafusion::common::{Result, exec_err};
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::{DFSchema, Result, exec_err};
 use datafusion::logical_expr::{Expr, ExprSchemable};
 use tidemill_storage::SegmentReader;
 use tidemill_storage::row_id::{RowId, RowIdMap, row_ids};
@@ -17,7 +18,7 @@ use super::domain::Domain;
 use super::gather::{Gather, Projection};
 use super::kernels;
 use super::keys::Keys;
-use super::number::Number;
+use super::number::{Bounded, Number};
 use super::program::{Coder, IntMap, Sink, Table, with_entries};
 use super::test::Test;
 use super::tree::Link;
@@ -43,8 +44,30 @@ enum Index {
     Hashed(RowIdMap<u32>),
 }
 
+/// How one of several keys gets a code.
+enum Packing {
+    Offsets { min: i64, last: u32 },
+    Values(RowIdMap<u32>),
+}
+
+impl Packing {
+    fn codes(&self) -> i64 {
+        1 + match self {
+            Self::Offsets { last, .. } => i64::from(*last),
+            Self::Values(codes) => codes.len() as i64,
+        }
+    }
+}
+
+/// Whether every value of the key's type is a 64-bit integer.
+fn is_int(key: &Expr, schema: &DFSchema) -> bool {
+    key.get_type(schema).is_ok_and(|of| is_exact(&of) && !matches!(of, DataType::Decimal128(19.., _)))
+}
+
 pub(super) struct Lookup {
     index: Index,
+    /// Empty unless several keys make one number.
+    packing: Vec<Packing>,
     /// The exported columns' values for each code. Code 0 has NULLs.
     values: Vec<ArrayRef>,
     tally: Tally,
@@ -214,14 +237,57 @@ impl Sink for Builder {
 }
 
 impl Compiler<'_> {
-    fn build_key(&mut self, link: &Link, codes: u64) -> Result<BuildKey> {
-        let is_int = |key: &Expr| {
-            key.get_type(self.schema()).is_ok_and(|of| {
-                is_exact(&of) && !matches!(of, datafusion::arrow::datatypes::DataType::Decimal128(19.., _))
-            })
+    /// Several keys as one number, where `packing` gives each a code.
+    fn packed(&mut self, keys: &[Expr], packing: &[Packing]) -> Result<Bounded> {
+        let (mut parts, mut weight) = (Vec::new(), 1);
+        for (key, packing) in keys.iter().zip(packing) {
+            let coder = match packing {
+                Packing::Offsets { min, last } => {
+                    Coder::Offset { value: self.number(key)?.number, min: *min, unit: 1, last: *last }
+                }
+                Packing::Values(codes) => match self.on_domain(std::slice::from_ref(key)) {
+                    Some((from, values)) => {
+                        let found = row_ids(&values)
+                            .map_err(external)?
+                            .into_iter()
+                            .map(|id| codes.get(&id).copied().unwrap_or(0));
+                        Coder::Map { from, table: Table::new(found, codes.len() + 1) }
+                    }
+                    None => Coder::Hashed { key: self.projection(std::slice::from_ref(key))?, codes: codes.clone() },
+                },
+            };
+            parts.push((self.add_coder(coder), weight));
+            weight *= packing.codes();
+        }
+        Ok(Bounded { number: Number::Packed(parts), min: 0, max: weight - 1, is_nullable: true })
+    }
+
+    /// How to code each of several keys, if all of them fit one number.
+    fn packing(&mut self, keys: &[Expr]) -> Option<Vec<Packing>> {
+        let mut one = |key: &Expr| match self.encoded_number(key).filter(|_| is_int(key, self.schema())) {
+            Some(Bounded { min, max, .. }) => {
+                (max.abs_diff(min) < ENTRIES_MAX).then(|| Packing::Offsets { min, last: max.abs_diff(min) as u32 + 1 })
+            }
+            None => {
+                let (_, values) = self.on_domain(std::slice::from_ref(key))?;
+                let mut codes = RowIdMap::default();
+                for (_, id) in
+                    row_ids(&values).ok()?.into_iter().enumerate().filter(|(code, _)| values[0].is_valid(*code))
+                {
+                    let next = codes.len() as u32 + 1;
+                    codes.entry(id).or_insert(next);
+                }
+                Some(Packing::Values(codes))
+            }
         };
+        let packing: Vec<Packing> = keys.iter().map(&mut one).collect::<Option<_>>()?;
+        packing.iter().try_fold(1_i64, |codes, own| codes.checked_mul(own.codes())).map(|_| packing)
+    }
+
+    fn build_key(&mut self, link: &Link, packing: &[Packing], codes: u64) -> Result<BuildKey> {
         let key = match &link.build[..] {
-            [key] if is_int(key) => self.number(key)?,
+            keys if !packing.is_empty() => self.packed(keys, packing)?,
+            [key] if is_int(key, self.schema()) => self.number(key)?,
             keys => return self.projection(keys).map(BuildKey::Hashed),
         };
         let entries = key.max.abs_diff(key.min).saturating_add(1);
@@ -249,7 +315,12 @@ impl Lookup {
         let keys = Some(compiler.keys(&exports, COMBINATIONS_MAX.min(table_rows as u64 * 2 + 1)))
             .filter(|keys| keys.uncoded.is_empty());
         let projection = keys.is_none().then(|| compiler.projection(&exports).map(Arc::new)).transpose()?;
-        let key = compiler.build_key(link, keys.as_ref().map_or(table_rows as u64, |keys| keys.combinations) + 1)?;
+        let packing = (link.build.len() > 1).then(|| compiler.packing(&link.build)).flatten().unwrap_or_default();
+        let key = compiler.build_key(
+            link,
+            &packing,
+            keys.as_ref().map_or(table_rows as u64, |keys| keys.combinations) + 1,
+        )?;
         let (build, program) =
             (Arc::new(Build { key, keys, next_code: AtomicU32::new(1) }), Arc::new(compiler.finish()));
         let builders = (0..program.threads()).map(|_| Builder {
@@ -296,6 +367,7 @@ impl Lookup {
         };
         Ok(Self {
             index,
+            packing,
             values,
             tally,
             share: tally.rows as f64 / table_rows.max(1) as f64,
@@ -305,7 +377,7 @@ impl Lookup {
 
     /// The least and greatest key, where keys are single integers.
     pub fn key_bounds(&self) -> Option<(i64, i64)> {
-        (!matches!(self.index, Index::Hashed(_))).then_some((self.tally.min, self.tally.max))
+        (!matches!(self.index, Index::Hashed(_)) && self.packing.is_empty()).then_some((self.tally.min, self.tally.max))
     }
 
     /// The codes of keys that are at hand.
@@ -331,17 +403,20 @@ impl Lookup {
 impl<'a> Compiler<'a> {
     /// The coder that looks the probe up, and whether every row is sure to find a match.
     fn probe(&mut self, probe: &[Expr], lookup: Lookup, codes: usize) -> Result<(Coder, bool)> {
-        let is_direct = matches!(lookup.index, Index::Dense { .. }) && !self.is_joined(&probe[0]);
+        let is_direct =
+            !lookup.packing.is_empty() || (matches!(lookup.index, Index::Dense { .. }) && !self.is_joined(&probe[0]));
         if let Some((from, keys)) = (!is_direct).then(|| self.on_domain(probe)).flatten() {
             let found = lookup.codes_of(&keys)?;
             let always_matches = found.iter().skip(self.lacks_zero(from).into()).all(|code| *code > 0);
             return Ok((Coder::Map { from, table: Table::new(found.into_iter(), codes) }, always_matches));
         }
+        let mut key =
+            || if lookup.packing.is_empty() { self.number(&probe[0]) } else { self.packed(probe, &lookup.packing) };
         Ok(match lookup.index {
             Index::Hashed(codes) => (Coder::Hashed { key: self.projection(probe)?, codes }, false),
-            Index::Sparse(codes) => (Coder::Sparse { key: self.number(&probe[0])?.number, codes }, false),
+            Index::Sparse(codes) => (Coder::Sparse { key: key()?.number, codes }, false),
             Index::Dense { min, table } => {
-                let (key, last) = (self.number(&probe[0])?, with_entries!(&table, |entries| entries.len() - 1));
+                let (key, last) = (key()?, with_entries!(&table, |entries| entries.len() - 1));
                 let reached = Some(key.min.abs_diff(min) as usize..=key.max.abs_diff(min) as usize)
                     .filter(|_| min <= key.min && !key.is_nullable);
                 let always_matches = reached.is_some_and(|reached| {

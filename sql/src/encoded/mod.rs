@@ -16,6 +16,7 @@ mod compile;
 mod cursor;
 mod distinct;
 mod domain;
+mod dynamic;
 mod gather;
 mod join;
 mod kernels;
@@ -31,11 +32,13 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
 use datafusion::arrow::compute::concat_batches;
-use datafusion::common::{DFSchema, DataFusionError, Result};
+use datafusion::common::stats::Precision;
+use datafusion::common::{DFSchema, DataFusionError, Result, Statistics};
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_plan::execute_stream;
+use datafusion::physical_plan::metrics::MetricBuilder;
 use futures::{StreamExt, TryStreamExt, stream};
 use tidemill_storage::SegmentReader;
 use tokio::sync::OnceCell;
@@ -122,16 +125,19 @@ struct Scan {
     program: Program,
     columns: gather::Projection,
     morsels: Morsels,
+    /// For each output, the table's column that it is, if that is stored as integers.
+    integer_columns: Vec<Option<usize>>,
 }
 
 impl Scan {
     /// The batches of the next part of the table, or `None` at its end.
     fn next_batches(&self, setting: &Setting) -> Result<Option<Vec<Result<RecordBatch>>>> {
         let Some((segment, blocks)) = self.morsels.take(&self.program) else { return Ok(None) };
+        let dynamic = dynamic::current(&setting.filters, &self.integer_columns);
         let (mut cursor, mut gather, mut batches) =
             (Cursor::new(&self.program), Gather::new(&self.columns), Vec::new());
         for block in blocks.clone() {
-            if cursor.enter(segment, block)? {
+            if cursor.enter(segment, block, dynamic.as_ref())? {
                 gather.push(&mut cursor)?;
             }
             if gather.len() >= BATCH_ROWS || (block + 1 == blocks.end && gather.len() > 0) {
@@ -184,10 +190,13 @@ impl Encoded {
     async fn prepare_scan(&self, exprs: &[Expr], setting: &Setting, context: &Arc<TaskContext>) -> Result<Scan> {
         let mut compiler = Compiler::start(&self.tree, self.environment(setting, context), None).await?;
         let columns = compiler.projection(exprs)?;
+        let integer_column =
+            |expr: &Expr| compiler.own_column(expr.try_as_col()?).filter(|column| compiler.bounds(*column).is_some());
+        let integer_columns = exprs.iter().map(integer_column).collect();
         let program = compiler.finish();
         // Unfiltered parts are kept small, so that a LIMIT decodes little more than it needs.
         let morsels = Morsels::new(&program, if program.steps.is_empty() { 8 } else { program::MORSEL_BLOCKS });
-        Ok(Scan { program, columns, morsels })
+        Ok(Scan { program, columns, morsels, integer_columns })
     }
 
     /// Aggregates the segments whose results are not remembered.
@@ -211,6 +220,7 @@ impl Encoded {
             .flatten()
             .cloned()
             .collect();
+        MetricBuilder::new(&setting.metrics).global_counter("cached_segments").add(segments.len() - missing.len());
         if !missing.is_empty() {
             let compiler = Compiler::start(&self.tree, self.environment(setting, context), Some(missing)).await?;
             let mut new = match &units[..] {
@@ -264,6 +274,7 @@ impl Encoded {
         match attempt.await {
             // DataFusion can spill, and has the last word on which expressions fail.
             Err(error) if own(&error).is_none() => {
+                MetricBuilder::new(&setting.metrics).global_counter("fallbacks").add(1);
                 let plan = Rewriter::new(Scope::Scans).rewrite(fallback.clone())?;
                 Ok(execute_stream(physical(&plan, &setting.state).await?, context)?.boxed())
             }
@@ -294,6 +305,21 @@ impl Operator for Encoded {
             Output::Rows(_) => self.tree.table_rows(),
             Output::Groups { partial, .. } => self.tree.possible_groups(&partial.groups),
         }
+    }
+
+    fn statistics(&self) -> Option<Statistics> {
+        let Output::Rows(exprs) = &self.output else { return None };
+        let num_rows = if self.tree.gives_every_row() {
+            Precision::Exact(self.tree.table_rows())
+        } else {
+            Precision::Inexact(self.estimated_rows())
+        };
+        let column_statistics = exprs.iter().map(|expr| self.tree.statistics(expr).unwrap_or_default()).collect();
+        Some(Statistics { num_rows, total_byte_size: Precision::Absent, column_statistics })
+    }
+
+    fn takes_filters(&self) -> bool {
+        matches!(self.output, Output::Rows(_))
     }
 
     fn partitions(&self, threads: usize) -> usize {

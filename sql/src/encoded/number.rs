@@ -36,6 +36,8 @@ pub(super) enum Number {
         then: Box<Number>,
         otherwise: Box<Number>,
     },
+    /// The sum of some coders' codes, each times its weight. NULL where one of them is 0.
+    Packed(Vec<(usize, i64)>),
     /// Left to DataFusion, on decoded rows.
     Decoded(Projection),
 }
@@ -110,6 +112,24 @@ impl Number {
                 Truth::None => otherwise.evaluate(cursor)?,
                 Truth::Some(mask) => Self::choose(mask, then.evaluate(cursor)?, otherwise.evaluate(cursor)?, cursor),
             },
+            Self::Packed(parts) => {
+                let (mut vector, mut valid, mut own) =
+                    (Self::fill(Some(0), cursor), cursor.new_mask(), cursor.new_mask());
+                valid.fill(1);
+                for (coder, weight) in parts {
+                    match cursor.code(*coder)? {
+                        Some(0) => valid.fill(0),
+                        Some(code) => kernels::scale(&mut vector.values[..len], 1, i64::from(code) * weight),
+                        None => {
+                            kernels::add_wide_codes(&mut vector.values[..len], cursor.codes(*coder), *weight);
+                            kernels::non_zero(cursor.codes(*coder), true, &mut own[..]);
+                            kernels::and(&mut valid[..len], &own[..]);
+                        }
+                    }
+                }
+                cursor.recycle_mask(own);
+                Vector { valid: Some(valid), ..vector }
+            }
             Self::Decoded(expr) => {
                 let (array, mut values) = (expr.evaluate(cursor)?.swap_remove(0), cursor.new_values());
                 values[..len].copy_from_slice(

@@ -155,7 +155,7 @@ impl Program {
         while let Some((segment, blocks)) = morsels.take(&self) {
             done += blocks.len();
             for block in blocks {
-                if cursor.enter(segment, block)? {
+                if cursor.enter(segment, block, None)? {
                     sink.block(&mut cursor)?;
                 }
             }

@@ -184,6 +184,22 @@ impl Test {
     }
 }
 
+/// The values, as integers, that pass `value operator limit`.
+pub(super) fn range_of(operator: Operator, limit: &ScalarValue) -> Option<(i64, i64)> {
+    // Zero has two sets of bits, and NaN many.
+    let is_plain =
+        is_exact(&limit.data_type()) || matches!(limit, ScalarValue::Float64(Some(limit)) if limit.is_normal());
+    let limit = to_ints(&limit.to_array().ok()?).filter(|_| is_plain && !limit.is_null())?[0];
+    Some(match operator {
+        Operator::Eq => (limit, limit),
+        Operator::Lt => (i64::MIN, limit.checked_sub(1)?),
+        Operator::LtEq => (i64::MIN, limit),
+        Operator::Gt => (limit.checked_add(1)?, i64::MAX),
+        Operator::GtEq => (limit, i64::MAX),
+        _ => return None,
+    })
+}
+
 impl Compiler<'_> {
     /// The bounds that `condition` puts on one of the table's own columns, if that is all it does.
     pub fn range(&self, condition: &Expr) -> Option<(usize, i64, i64)> {
@@ -195,19 +211,7 @@ impl Compiler<'_> {
         };
         let column =
             self.own_column(underlying(value, self.schema())?).filter(|column| self.bounds(*column).is_some())?;
-        // Zero has two sets of bits, and NaN many.
-        let is_plain =
-            is_exact(&limit.data_type()) || matches!(limit, ScalarValue::Float64(Some(limit)) if limit.is_normal());
-        let limit = to_ints(&limit.to_array().ok()?).filter(|_| is_plain && !limit.is_null())?[0];
-        let (min, max) = match operator {
-            Operator::Eq => (limit, limit),
-            Operator::Lt => (i64::MIN, limit.checked_sub(1)?),
-            Operator::LtEq => (i64::MIN, limit),
-            Operator::Gt => (limit.checked_add(1)?, i64::MAX),
-            Operator::GtEq => (limit, i64::MAX),
-            _ => return None,
-        };
-        Some((column, min, max))
+        range_of(operator, limit).map(|(min, max)| (column, min, max))
     }
 
     /// A test of `min..=max`, and the share of the column's range that it lets through.

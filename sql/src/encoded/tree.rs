@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::common::{Column, DFSchema, Result, TableReference};
+use datafusion::common::stats::Precision;
+use datafusion::common::{Column, ColumnStatistics, DFSchema, Result, ScalarValue, TableReference};
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
 use tidemill_storage::encoding::Encoding;
+use tidemill_storage::values::{from_ints, is_exact};
 
 use super::listed;
 use crate::flatten::{Flat, Leaf, LinkKind, Origin};
@@ -105,7 +107,11 @@ struct Arrangement<'a> {
     conditions: Vec<Expr>,
 }
 
-impl Arrangement<'_> {
+impl<'a> Arrangement<'a> {
+    fn new(flat: &'a Flat, root: usize) -> Self {
+        Self { flat, root, edges: Vec::new(), conditions: flat.conditions.clone() }
+    }
+
     fn edge_to(&self, leaf: usize) -> Option<&Edge> {
         self.edges.iter().find(|edge| edge.leaf == leaf)
     }
@@ -157,13 +163,13 @@ impl Arrangement<'_> {
         Ok(None)
     }
 
-    /// Attaches every other leaf, and says whether that could be done.
-    fn attach_all(&mut self) -> Result<bool> {
+    /// Attaches every leaf that it can, but for those `taken`, and says whether it has them all.
+    fn attach_all(&mut self, taken: &BTreeSet<usize>) -> Result<bool> {
         loop {
             let before = self.edges.len();
             for (at, leaf) in self.flat.leaves.iter().enumerate() {
                 let link = match &leaf.link {
-                    _ if self.holds(at) => None,
+                    _ if self.holds(at) || taken.contains(&at) => None,
                     None => self.take_keys(at)?.map(|keys| (LinkKind::Inner, keys)),
                     Some((kind, keys)) => {
                         let is_ready = keys.iter().all(|(outer, own)| {
@@ -227,12 +233,12 @@ impl Arrangement<'_> {
 }
 
 impl Tree {
-    /// The tree, and the plans that it takes as inputs. `None` if some join could multiply rows.
-    pub fn plan(flat: &Flat, outputs: &[&Expr]) -> Result<Option<(Self, Vec<LogicalPlan>)>> {
+    /// The leaves that may be a root, largest first. `None` if a leaf has live rows.
+    fn roots(flat: &Flat) -> Option<Vec<usize>> {
         let mut roots = Vec::new();
         for (at, leaf) in flat.leaves.iter().enumerate() {
             match &leaf.origin {
-                Origin::Table(table, _) if table.live.is_some() => return Ok(None),
+                Origin::Table(table, _) if table.live.is_some() => return None,
                 Origin::Table(table, _) if leaf.link.is_none() => {
                     roots.push((std::cmp::Reverse(row_count(&table.rows.segments)), at))
                 }
@@ -240,9 +246,35 @@ impl Tree {
             }
         }
         roots.sort_unstable();
-        for (_, root) in roots.into_iter().take(ROOTS_MAX) {
-            let mut arrangement = Arrangement { flat, root, edges: Vec::new(), conditions: flat.conditions.clone() };
-            if arrangement.attach_all()? {
+        Some(roots.into_iter().map(|(_, at)| at).collect())
+    }
+
+    /// The leaves in groups, each of which is a tree or a lone subquery. `None` if an outer join fits in none.
+    pub fn forest(flat: &Flat) -> Result<Option<Vec<BTreeSet<usize>>>> {
+        let (Some(roots), mut groups, mut taken) = (Self::roots(flat), Vec::new(), BTreeSet::new()) else {
+            return Ok(None);
+        };
+        for root in roots {
+            if !taken.contains(&root) {
+                let mut arrangement = Arrangement::new(flat, root);
+                arrangement.attach_all(&taken)?;
+                let group: BTreeSet<usize> = arrangement.edges.iter().map(|edge| edge.leaf).chain([root]).collect();
+                taken.extend(&group);
+                groups.push(group);
+            }
+        }
+        let rest = (0..flat.leaves.len()).filter(|at| !taken.contains(at));
+        Ok(rest
+            .map(|at| flat.leaves[at].link.is_none().then(|| BTreeSet::from([at])))
+            .chain(groups.into_iter().map(Some))
+            .collect())
+    }
+
+    /// The tree, and the plans that it takes as inputs. `None` if some join could multiply rows.
+    pub fn plan(flat: &Flat, outputs: &[&Expr]) -> Result<Option<(Self, Vec<LogicalPlan>)>> {
+        for root in Self::roots(flat).into_iter().flatten().take(ROOTS_MAX) {
+            let mut arrangement = Arrangement::new(flat, root);
+            if arrangement.attach_all(&BTreeSet::new())? {
                 let mut inputs = Vec::new();
                 return Ok(Some((arrangement.tree(root, outputs, &mut inputs), inputs)));
             }
@@ -273,12 +305,12 @@ impl Tree {
         GUESSED_SHARE.powi(self.filters.len().min(4) as i32) * links.product::<f64>()
     }
 
-    pub(super) fn estimated_rows(&self) -> usize {
+    pub fn estimated_rows(&self) -> usize {
         (self.table_rows() as f64 * self.share()).ceil() as usize
     }
 
     /// About how many values a column of the tree has.
-    fn estimated_values(&self, column: &Column) -> Option<usize> {
+    pub fn estimated_values(&self, column: &Column) -> Option<usize> {
         let (Some(at), Source::Stored(rows)) = (self.columns.maybe_index_of_column(column), &self.source) else {
             return self.links.iter().find_map(|link| link.tree.estimated_values(column));
         };
@@ -288,6 +320,34 @@ impl Tree {
         let values = bounds(&rows.segments, at)
             .map_or_else(|| entries.max().unwrap_or(1), |(min, max)| (max.abs_diff(min) as usize).saturating_add(1));
         Some(values.min(self.table_rows()))
+    }
+
+    /// What is known of a column of the table itself. Its bounds are exact only while no row is left out.
+    pub(super) fn statistics(&self, expr: &Expr) -> Option<ColumnStatistics> {
+        let (column, Source::Stored(rows)) = (expr.try_as_col()?, &self.source) else { return None };
+        let distinct_count = Precision::Inexact(self.estimated_values(column)?.min(self.estimated_rows()));
+        let Some(at) = self.columns.maybe_index_of_column(column) else {
+            return Some(ColumnStatistics { distinct_count, ..ColumnStatistics::new_unknown() });
+        };
+        let data_type = self.columns.field(at).data_type();
+        let scalar = |value: i64| {
+            from_ints(vec![value], None, data_type).ok().and_then(|array| ScalarValue::try_from_array(&array, 0).ok())
+        };
+        let [min_value, max_value] =
+            match bounds(&rows.segments, at).filter(|(min, max)| min <= max && is_exact(data_type)) {
+                Some((min, max)) => [min, max].map(|value| scalar(value).map_or(Precision::Absent, Precision::Exact)),
+                None => [Precision::Absent, Precision::Absent],
+            };
+        let null_count = Precision::Exact(chunk_infos(&rows.segments, at).map(|chunk| chunk.nulls as usize).sum());
+        let statistics =
+            ColumnStatistics { null_count, min_value, max_value, distinct_count, ..ColumnStatistics::new_unknown() };
+        Some(if self.gives_every_row() { statistics } else { statistics.to_inexact() })
+    }
+
+    /// Whether it gives each row that its segments were written with.
+    pub(super) fn gives_every_row(&self) -> bool {
+        let is_whole = matches!(&self.source, Source::Stored(rows) if rows.segments.iter().all(|reader| reader.segment.deleted.is_none()));
+        is_whole && self.filters.is_empty() && self.links.is_empty()
     }
 
     /// About how many groups there are before any filter.
