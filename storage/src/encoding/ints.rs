@@ -1,10 +1,14 @@
 //! Integers as `block minimum + step * offset`. Offsets are bit-packed; those past 32 bits take two planes.
+//!
+//! Doubles arrive as integers of the same order. If all are short decimals, such as 12.75, their digits (1275) are
+//! packed instead, and the step is minus the power of ten that they are divided by. Bounds are never digits.
 
 use arrow::buffer::{Buffer, NullBuffer, ScalarBuffer};
 use tidemill_model::Result;
 
 use super::bits::{self, Word};
 use super::{BLOCK_ROWS, Picks, Sections, malformed, typed};
+use crate::values::float_order;
 
 /// Below this many chosen rows, fetching each beats unpacking the block.
 const SPARSE_ROWS_MAX: usize = 48;
@@ -40,6 +44,39 @@ fn common_step(values: &[i64], nulls: Option<&NullBuffer>) -> i64 {
     divides::<1_000_000>(values, nulls).or_else(|| divides::<1000>(values, nulls)).unwrap_or(1)
 }
 
+fn double(value: i64) -> f64 {
+    f64::from_bits(float_order(value) as u64)
+}
+
+fn digits(value: i64, divisor: i64) -> i64 {
+    (double(value) * divisor as f64).round_ties_even() as i64
+}
+
+#[inline(always)]
+fn from_digits(digits: i64, divisor: i64) -> i64 {
+    float_order((digits as f64 / divisor as f64).to_bits() as i64)
+}
+
+/// The least power of ten that makes every double a whole number from which it comes back bit for bit.
+fn common_divisor(values: &[i64], nulls: Option<&NullBuffer>) -> Option<i64> {
+    const DIVISOR_MAX: i64 = 1_000_000_000;
+    let comes_back = |value: i64, divisor: i64| {
+        from_digits(digits(value, divisor), divisor) == value && digits(value, divisor).unsigned_abs() < 1 << 50
+    };
+    let valid = || {
+        values
+            .iter()
+            .enumerate()
+            .filter(|(row, _)| nulls.is_none_or(|nulls| nulls.is_valid(*row)))
+            .map(|(_, value)| *value)
+    };
+    let powers = |from: i64| {
+        std::iter::successors(Some(from), |power| Some(power * 10)).take_while(|power| *power <= DIVISOR_MAX)
+    };
+    let divisor = valid().try_fold(1, |divisor, value| powers(divisor).find(|power| comes_back(value, *power)))?;
+    (divisor == 1 || valid().all(|value| comes_back(value, divisor))).then_some(divisor)
+}
+
 crate::vectorized! {
     fn bounds(values: &[i64]) -> (i64, i64) {
         values.iter().fold((i64::MAX, i64::MIN), |(min, max), value| (min.min(*value), max.max(*value)))
@@ -55,6 +92,10 @@ crate::vectorized! {
         out[values.len()..].fill(0);
     }
 
+    fn restore_doubles(values: &mut [i64], divisor: i64) {
+        values.iter_mut().for_each(|value| *value = from_digits(*value, divisor));
+    }
+
     fn widen(low: &[u32], high: Option<&[u32]>, min: i64, step: i64, out: &mut [i64]) {
         let out = out.iter_mut().zip(low.iter().map(|low| i64::from(*low)));
         match high {
@@ -68,12 +109,18 @@ crate::vectorized! {
 }
 
 /// Appends the sections for `values`, and returns the bounds of those that are not NULL.
-pub(super) fn encode(values: &[i64], nulls: Option<&NullBuffer>, sections: &mut Vec<Buffer>) -> Option<(i64, i64)> {
-    let step = common_step(values, nulls);
-    let mut headers = vec![step];
+pub(super) fn encode(
+    values: &[i64],
+    are_doubles: bool,
+    nulls: Option<&NullBuffer>,
+    sections: &mut Vec<Buffer>,
+) -> Option<(i64, i64)> {
+    let divisor = are_doubles.then(|| common_divisor(values, nulls)).flatten();
+    let step = divisor.map_or_else(|| common_step(values, nulls), |_| 1);
+    let mut headers = vec![divisor.map_or(step, |divisor| -divisor)];
     let mut words: Vec<Word> = Vec::new();
     let mut overall: Option<(i64, i64)> = None;
-    let (mut filled, mut offsets) = ([0; BLOCK_ROWS], [0; BLOCK_ROWS]);
+    let (mut filled, mut decimals, mut offsets) = ([0; BLOCK_ROWS], [0; BLOCK_ROWS], [0; BLOCK_ROWS]);
     let filler = nulls.map_or(Some(0), |nulls| nulls.valid_indices().next()).and_then(|row| values.get(row).copied());
     for (index, mut block) in values.chunks(BLOCK_ROWS).enumerate() {
         if let Some(nulls) = nulls.map(|nulls| nulls.slice(index * BLOCK_ROWS, block.len())) {
@@ -84,12 +131,17 @@ pub(super) fn encode(values: &[i64], nulls: Option<&NullBuffer>, sections: &mut 
         }
         let (min, max) = bounds(block);
         overall = Some(overall.map_or((min, max), |(least, most)| (least.min(min), most.max(max))));
-        let width = 64 - (max.wrapping_sub(min) as u64 / step as u64).leading_zeros();
+        let (base, top) = divisor.map_or((min, max), |divisor| (digits(min, divisor), digits(max, divisor)));
+        if let Some(divisor) = divisor {
+            decimals.iter_mut().zip(block).for_each(|(out, value)| *out = digits(*value, divisor));
+            block = &decimals[..block.len()];
+        }
+        let width = 64 - (top.wrapping_sub(base) as u64 / step as u64).leading_zeros();
         headers.extend([min, max, (words.len() as i64) << 8 | i64::from(width)]);
         for (shift, width) in
             [(0, width.min(32)), (32, width.saturating_sub(32))].into_iter().filter(|(_, bits)| *bits > 0)
         {
-            plane(block, min, step, shift, &mut offsets);
+            plane(block, base, step, shift, &mut offsets);
             let start = words.len();
             words.resize(start + bits::words_for(block.len(), width), [0; 32]);
             bits::pack(&offsets, block.len(), width, &mut words[start..]);
@@ -183,6 +235,11 @@ impl Block<'_> {
         if self.width > 32 {
             unpack_chosen(self.high, self.rows, self.width - 32, 0, rows, high);
         }
-        widen(low, (self.width > 32).then_some(&high[..]), self.min, self.step, out);
+        let high = (self.width > 32).then_some(&high[..]);
+        if self.step > 0 {
+            return widen(low, high, self.min, self.step, out);
+        }
+        widen(low, high, digits(self.min, self.step.wrapping_neg()), 1, out);
+        restore_doubles(out, self.step.wrapping_neg());
     }
 }

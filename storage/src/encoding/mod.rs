@@ -93,7 +93,9 @@ pub(crate) fn encode(array: &ArrayRef, out: &mut MutableBuffer) -> Result<(Encod
     let nulls = array.nulls().filter(|nulls| nulls.null_count() > 0);
     let mut sections = vec![nulls.map(|nulls| nulls.inner().sliced()).unwrap_or_default()];
     let encoded = match (to_ints(array), array.data_type()) {
-        (Some(values), _) => (Encoding::Ints, ints::encode(&values, nulls, &mut sections)),
+        (Some(values), _) => {
+            (Encoding::Ints, ints::encode(&values, *array.data_type() == DataType::Float64, nulls, &mut sections))
+        }
         (None, DataType::Utf8View | DataType::BinaryView) => (text::encode(array, &mut sections), None),
         (None, _) => {
             sections.push(to_ipc(array).map_err(Error::bug)?.into());
@@ -239,6 +241,18 @@ mod tests {
         }
         assert_round_trip(Arc::new(Int64Array::from(vec![i64::MIN, i64::MAX, 0])));
         assert_round_trip(Arc::new(Int64Array::new_null(2000)));
+    }
+
+    #[test]
+    fn doubles_that_are_short_decimals_survive_and_are_small() {
+        for (divisor, odd_one) in [(1.0, 7.0), (100.0, 0.001), (100.0, -0.0), (1000.0, 1e15), (3.0, 1.0)] {
+            let values = noise(3000).map(|value| Some(f64::from(value? as i16) / divisor));
+            assert_round_trip(Arc::new(values.chain([Some(odd_one)]).collect::<Float64Array>()));
+        }
+        let (prices, mut out) =
+            (noise(10_000).map(|value| Some(f64::from(value? as u16) / 100.0)), MutableBuffer::new(0));
+        encode(&(Arc::new(prices.collect::<Float64Array>()) as ArrayRef), &mut out).unwrap();
+        assert!(out.len() < 23_000, "{}", out.len());
     }
 
     #[test]

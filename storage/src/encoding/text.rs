@@ -54,7 +54,7 @@ pub(super) fn encode(array: &ArrayRef, sections: &mut Vec<Buffer>) -> Encoding {
         bytes.extend_from_slice(values.value(firsts[code]));
     }
     codes.iter_mut().for_each(|code| *code = ranks[*code as usize]);
-    ints::encode(&codes, values.nulls(), sections);
+    ints::encode(&codes, false, values.nulls(), sections);
     sections.extend([Buffer::from_vec(lengths), Buffer::from_vec(bytes)]);
     Encoding::Dictionary(firsts.len() as u32)
 }
@@ -118,7 +118,7 @@ fn encode_strings(values: &BinaryViewArray, sections: &mut Vec<Buffer>) {
         *end += block.len() as u64;
         Some(*end)
     });
-    ints::encode(&lengths, None, sections);
+    ints::encode(&lengths, false, None, sections);
     sections.extend([Buffer::from_vec(table), Buffer::from_vec(ends.collect()), Buffer::from_vec(blocks.concat())]);
 }
 
