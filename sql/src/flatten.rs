@@ -96,6 +96,12 @@ fn is_small(expr: &Expr) -> bool {
     !too_many.unwrap_or(true)
 }
 
+/// Whether a row meets at most one of the right side's, which makes a semi join an inner one.
+fn meets_one_row(join: &Join) -> bool {
+    let keys = join.on.iter().filter_map(|(_, key)| join.right.schema().maybe_index_of_column(key.try_as_col()?));
+    crate::encoded::has_unique(&join.right, &keys.collect::<Vec<_>>())
+}
+
 /// The join's kind, with the side that keeps its rows first. `None` for one that stays a leaf.
 fn sides(join: &Join) -> Option<(LinkKind, bool)> {
     let anti = if join.null_aware { LinkKind::NotIn } else { LinkKind::Anti };
@@ -103,6 +109,7 @@ fn sides(join: &Join) -> Option<(LinkKind, bool)> {
         JoinType::Inner => (LinkKind::Inner, false),
         JoinType::Left => (LinkKind::Left, false),
         JoinType::Right => (LinkKind::Left, true),
+        JoinType::LeftSemi if join.filter.is_some() && meets_one_row(join) => (LinkKind::Inner, false),
         JoinType::LeftSemi => (LinkKind::Semi, false),
         JoinType::RightSemi => (LinkKind::Semi, true),
         JoinType::LeftAnti => (anti, false),
@@ -207,7 +214,7 @@ impl Flat {
             Ok((inline(outer, kept.schema(), &kept_columns)?, inline(own, other.schema(), &other_columns)?))
         });
         let keys = keys.collect::<Result<Vec<_>>>()?;
-        let outputs = match kind {
+        let mut outputs = match kind {
             LinkKind::Semi | LinkKind::Anti | LinkKind::NotIn => kept_columns,
             _ if is_swapped => [other_columns, kept_columns].concat(),
             _ => [kept_columns, other_columns].concat(),
@@ -215,8 +222,13 @@ impl Flat {
         if kind == LinkKind::Inner {
             self.conditions.extend(keys.into_iter().map(|(left, right)| left.eq(right)));
             if let Some(filter) = &join.filter {
-                self.conditions.extend(split_conjunction_owned(inline(filter, &join.schema, &outputs)?));
+                self.conditions.extend(split_conjunction_owned(inline(
+                    filter,
+                    &join.left.schema().join(join.right.schema())?,
+                    &outputs,
+                )?));
             }
+            outputs.truncate(join.schema.fields().len());
         } else if let Some(leaf) = self.leaves.last_mut() {
             leaf.link = Some((kind, keys));
         }

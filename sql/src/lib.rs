@@ -1,5 +1,6 @@
 //! SQL on one version of a model: DataFusion with PostgreSQL's answers, the encoded operator, and live rows.
 
+mod eager;
 mod encoded;
 mod error;
 mod flatten;

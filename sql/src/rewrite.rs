@@ -12,7 +12,7 @@ use crate::flatten::{Flat, inline};
 use crate::measures::{Measure, Partial, Split};
 use crate::operator::Node;
 use crate::table::ModelTable;
-use crate::{join_order, live};
+use crate::{eager, join_order, live};
 
 /// How much of a plan the encoded operator may take.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd)]
@@ -139,7 +139,12 @@ impl Rewriter {
                     return split.finish(partial).map(Some);
                 }
             }
-            return Ok(None);
+            // Without groups, a count of no rows would come out as NULL.
+            let Some(split) = Split::of(aggregate, false)?.filter(|split| !split.partial.groups.is_empty()) else {
+                return Ok(None);
+            };
+            let early = eager::left_join(&split.partial, &inlined(&split.partial, input, &flat)?, &flat, input)?;
+            return early.map(|plan| split.finish(self.rewrite(plan)?)).transpose();
         };
         let Some(split) = Split::of(aggregate, true)? else { return Ok(None) };
         // Each row comes from the live part or the stored one, so each part is aggregated where it lies.

@@ -79,3 +79,10 @@ SELECT a.id, b.id FROM orders a JOIN orders b ON a.day = b.day WHERE a.id IN (7,
 SELECT count(*) FROM orders a JOIN (SELECT mode, day, store_id, max(amount) AS most FROM orders GROUP BY 1, 2, 3) b USING (mode, day, store_id) WHERE amount = most
 SELECT id FROM orders ORDER BY amount DESC, weight LIMIT 9
 SELECT id FROM orders ORDER BY store_id NULLS LAST, at DESC LIMIT 9
+SELECT city, count(*), count(amount), sum(quantity), avg(amount), max(day) FROM stores s LEFT JOIN orders o ON s.store_id = o.store_id AND o.id < 30 GROUP BY 1
+SELECT n, count(*) FROM (SELECT s.code, count(id) AS n FROM stores s LEFT JOIN orders o ON s.code = o.code AND paid GROUP BY 1) q GROUP BY 1
+SELECT sum(amount) FROM orders o JOIN stores s USING (store_id) WHERE area > 30 AND amount < (SELECT avg(amount) FROM orders i WHERE i.store_id = s.store_id)
+SELECT id FROM orders o WHERE id < 300 AND store_id IN (SELECT store_id FROM stores WHERE area < 9) AND amount > (SELECT min(amount) + 9 FROM orders i WHERE i.store_id = o.store_id AND i.mode = o.mode)
+SELECT count(*), count(b.id) FROM orders a JOIN stores s ON a.store_id = s.store_id AND area > 9 LEFT JOIN orders b ON b.id = a.store_id
+SELECT count(*) FROM orders a JOIN stores s ON a.store_id = s.store_id AND area > 9 WHERE NOT EXISTS (SELECT 1 FROM orders b WHERE b.store_id = s.store_id AND b.id < 20)
+SELECT c.id, c.weight, sum(a.amount) FROM orders a LEFT JOIN (SELECT id, store_id FROM orders) b ON a.id = b.id + 1 JOIN orders m ON m.id = a.quantity JOIN orders c ON c.id = m.store_id GROUP BY 1, 2

@@ -21,7 +21,7 @@ use super::keys::Keys;
 use super::number::{Bounded, Number};
 use super::program::{Coder, IntMap, Sink, Table, with_entries};
 use super::test::Test;
-use super::tree::Link;
+use super::tree::{Link, Tree};
 use crate::error::external;
 use crate::flatten::LinkKind;
 use crate::table::row_count;
@@ -64,7 +64,7 @@ fn is_int(key: &Expr, schema: &DFSchema) -> bool {
     key.get_type(schema).is_ok_and(|of| is_exact(&of) && !matches!(of, DataType::Decimal128(19.., _)))
 }
 
-pub(super) struct Lookup {
+pub(super) struct Lookup<'a> {
     index: Index,
     /// Empty unless several keys make one number.
     packing: Vec<Packing>,
@@ -73,7 +73,8 @@ pub(super) struct Lookup {
     tally: Tally,
     /// The share of the table's rows that passed.
     share: f64,
-    has_code_per_row: bool,
+    /// The table of which each code stands for one row, if any.
+    rows_of: Option<&'a Tree>,
 }
 
 #[derive(Clone, Copy)]
@@ -303,17 +304,24 @@ impl Compiler<'_> {
     }
 }
 
-impl Lookup {
-    pub async fn build(link: &Link, environment: Arc<Environment>) -> Result<Self> {
+impl<'a> Lookup<'a> {
+    pub async fn build(link: &'a Link, environment: Arc<Environment>) -> Result<Self> {
         let mut compiler = Compiler::start(&link.tree, Arc::clone(&environment), None).await?;
         let (exports, table_rows) =
             (link.exports.iter().cloned().map(Expr::Column).collect::<Vec<_>>(), compiler.table_rows);
         if table_rows >= u32::MAX as usize && !exports.is_empty() {
             return exec_err!("a joined table may have at most {} rows", u32::MAX);
         }
+        // A table that is only on the way to another takes over that one's codes.
+        let below = compiler.sole_source(&exports).and_then(Result::ok).map(|domain| &compiler.domains[domain]);
+        let passed_on = below
+            .filter(|domain| domain.lacks_zero)
+            .and_then(|domain| domain.rows_of)
+            .filter(|tree| tree.has_key_among(&exports));
         // More combinations than rows would make a larger domain than the rows themselves.
-        let keys = Some(compiler.keys(&exports, COMBINATIONS_MAX.min(table_rows as u64 * 2 + 1)))
-            .filter(|keys| keys.uncoded.is_empty());
+        let combinations_max =
+            if passed_on.is_some() { u32::MAX.into() } else { COMBINATIONS_MAX.min(table_rows as u64 * 2 + 1) };
+        let keys = Some(compiler.keys(&exports, combinations_max)).filter(|keys| keys.uncoded.is_empty());
         let projection = keys.is_none().then(|| compiler.projection(&exports).map(Arc::new)).transpose()?;
         let packing = (link.build.len() > 1).then(|| compiler.packing(&link.build)).flatten().unwrap_or_default();
         let key = compiler.build_key(
@@ -371,7 +379,7 @@ impl Lookup {
             values,
             tally,
             share: tally.rows as f64 / table_rows.max(1) as f64,
-            has_code_per_row: projection.is_some(),
+            rows_of: passed_on.or(projection.map(|_| &link.tree)),
         })
     }
 
@@ -402,7 +410,7 @@ impl Lookup {
 
 impl<'a> Compiler<'a> {
     /// The coder that looks the probe up, and whether every row is sure to find a match.
-    fn probe(&mut self, probe: &[Expr], lookup: Lookup, codes: usize) -> Result<(Coder, bool)> {
+    fn probe(&mut self, probe: &[Expr], lookup: Lookup<'_>, codes: usize) -> Result<(Coder, bool)> {
         let is_direct =
             !lookup.packing.is_empty() || (matches!(lookup.index, Index::Dense { .. }) && !self.is_joined(&probe[0]));
         if let Some((from, keys)) = (!is_direct).then(|| self.on_domain(probe)).flatten() {
@@ -430,9 +438,9 @@ impl<'a> Compiler<'a> {
         })
     }
 
-    pub fn add_join(&mut self, link: &'a Link, mut lookup: Lookup) -> Result<()> {
+    pub fn add_join(&mut self, link: &'a Link, mut lookup: Lookup<'a>) -> Result<()> {
         let (values, tally, share) = (std::mem::take(&mut lookup.values), lookup.tally, lookup.share);
-        let rows_of = lookup.has_code_per_row.then_some(&link.tree);
+        let rows_of = lookup.rows_of;
         let len = values.first().map_or(2, |values| values.len());
         let (coder, always_matches) = self.probe(&link.probe, lookup, len)?;
         let coder = self.add_coder(coder);

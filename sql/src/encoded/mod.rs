@@ -49,7 +49,7 @@ use self::cursor::Cursor;
 use self::gather::Gather;
 use self::program::{Morsels, Program};
 use self::tree::Source;
-pub(crate) use self::tree::Tree;
+pub(crate) use self::tree::{Tree, has_unique, underlying};
 use crate::error::own;
 use crate::measures::Partial;
 use crate::operator::{BatchStream, Operator, Run, Setting, physical};

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use datafusion::common::stats::Precision;
 use datafusion::common::{Column, ColumnStatistics, DFSchema, Result, ScalarValue, TableReference};
-use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
+use datafusion::logical_expr::{
+    Aggregate, BinaryExpr, Expr, ExprSchemable, JoinType, LogicalPlan, LogicalPlanBuilder, Operator,
+};
 use tidemill_storage::encoding::Encoding;
 use tidemill_storage::values::{from_ints, is_exact};
 
@@ -57,7 +59,7 @@ struct Edge {
 }
 
 /// Whether the plan's rows differ in `columns`, as an aggregate's do in its group keys.
-fn has_unique(plan: &LogicalPlan, columns: &[usize]) -> bool {
+pub(crate) fn has_unique(plan: &LogicalPlan, columns: &[usize]) -> bool {
     match plan {
         LogicalPlan::Aggregate(aggregate) => {
             !matches!(aggregate.group_expr[..], [Expr::GroupingSet(_)])
@@ -77,7 +79,7 @@ fn has_unique(plan: &LogicalPlan, columns: &[usize]) -> bool {
 }
 
 /// The column that `expr` is, perhaps as a wider integer or another kind of text.
-pub(super) fn underlying<'a>(expr: &'a Expr, schema: &DFSchema) -> Option<&'a Column> {
+pub(crate) fn underlying<'a>(expr: &'a Expr, schema: &DFSchema) -> Option<&'a Column> {
     let Expr::Cast(cast) = expr else { return expr.try_as_col() };
     let (from, to) = (cast.expr.get_type(schema).ok()?, cast.field.data_type());
     let is_wider = from.is_signed_integer() && to.is_signed_integer() && from.primitive_width() <= to.primitive_width();
@@ -189,12 +191,60 @@ impl<'a> Arrangement<'a> {
         }
     }
 
+    /// One of a leaf's keys, and the join of a filtered table that lets only some values of that key into the result.
+    fn sideways(&self, at: usize) -> Option<(&Expr, &Edge)> {
+        let edge = self.edge_to(at).filter(|edge| edge.kind != LinkKind::NotIn)?;
+        // Only an earlier join is looked at, so that two tables cannot wait for each other.
+        let earlier = self.edges.iter().take_while(|other| other.leaf != at).filter(|other| {
+            let (leaf, drops) = (&self.flat.leaves[other.leaf], |leaf: &usize| {
+                self.edge_to(*leaf).is_none_or(|edge| matches!(edge.kind, LinkKind::Inner | LinkKind::Semi))
+            });
+            other.keys.len() == 1
+                && matches!(leaf.origin, Origin::Table(..))
+                && !leaf.filters.is_empty()
+                && self.path(other.leaf).iter().all(drops)
+        });
+        earlier
+            .flat_map(|other| edge.keys.iter().map(move |key| (key, other)))
+            .find(|((outer, _), other)| [&other.keys[0].0, &other.keys[0].1].contains(&outer))
+            .map(|((_, own), other)| (own, other))
+    }
+
+    /// A grouped subquery without the groups that the rest of the query has no use for.
+    fn narrowed(&self, at: usize, plan: &LogicalPlan) -> Option<LogicalPlan> {
+        let ((key, filter), LogicalPlan::Aggregate(aggregate)) = (self.sideways(at)?, plan) else { return None };
+        let Origin::Table(_, scan) = &self.flat.leaves[filter.leaf].origin else { return None };
+        let group = aggregate
+            .group_expr
+            .get(self.flat.leaves[at].schema.maybe_index_of_column(key.try_as_col()?)?)
+            .filter(|group| group.try_as_col().is_some())?;
+        let wanted = Expr::Column(Column::new(Some("__wanted"), &filter.keys[0].1.try_as_col()?.name));
+        let keys = LogicalPlanBuilder::new(LogicalPlan::TableScan(scan.as_ref().clone()))
+            .alias("__wanted")
+            .ok()?
+            .build()
+            .ok()?;
+        let input = LogicalPlanBuilder::new_from_arc(Arc::clone(&aggregate.input)).join_with_expr_keys(
+            keys,
+            JoinType::LeftSemi,
+            (vec![group.clone()], vec![wanted]),
+            None,
+        );
+        Aggregate::try_new(
+            Arc::new(input.ok()?.build().ok()?),
+            aggregate.group_expr.clone(),
+            aggregate.aggr_expr.clone(),
+        )
+        .ok()
+        .map(LogicalPlan::Aggregate)
+    }
+
     fn tree(&self, at: usize, used_above: &[&Expr], inputs: &mut Vec<LogicalPlan>) -> Tree {
         let leaf = &self.flat.leaves[at];
         let source = match &leaf.origin {
             Origin::Table(table, _) => Source::Stored(Arc::clone(&table.rows)),
             Origin::Plan(plan) => {
-                inputs.push(plan.clone());
+                inputs.push(self.narrowed(at, plan).unwrap_or_else(|| plan.clone()));
                 Source::Input(inputs.len() - 1)
             }
         };
@@ -227,7 +277,18 @@ impl<'a> Arrangement<'a> {
                 exports,
             }
         });
-        let links = links.collect();
+        let mut links: Vec<Link> = links.collect();
+        if let (Source::Stored(rows), Some((key, filter))) = (&source, self.sideways(at))
+            && let other @ Leaf { origin: Origin::Table(table, _), .. } = &self.flat.leaves[filter.leaf]
+            && !self.path(at).contains(&filter.leaf)
+            && row_count(&table.rows.segments) < row_count(&rows.segments)
+        {
+            let (name, columns, filters) = (other.name.clone(), other.schema.clone(), other.filters.clone());
+            let tree =
+                Tree { name, source: Source::Stored(Arc::clone(&table.rows)), columns, filters, links: Vec::new() };
+            let (probe, build) = (vec![key.clone()], vec![filter.keys[0].1.clone()]);
+            links.push(Link { kind: LinkKind::Semi, probe, build, tree, exports: Vec::new() });
+        }
         Tree { name: leaf.name.clone(), source, columns: leaf.schema.clone(), filters, links }
     }
 }

@@ -6,19 +6,18 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{Field, FieldRef};
-use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
-use datafusion::common::{Column, Result};
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Projection, TableScan};
+
+use datafusion::common::Result;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, TableScan};
 use tidemill_model::ColumnType;
 use tidemill_sources::Function;
 use tidemill_storage::values::column_type;
 
 use super::{Live, pushdown, stored_only};
+use crate::eager;
 use crate::flatten::{Flat, Origin};
 use crate::measures::{Measure, Partial};
 use crate::table::ModelTable;
-
-const PREFIX: &str = "__live";
 
 pub(super) struct Pushed {
     pub measure: tidemill_sources::Measure,
@@ -55,23 +54,8 @@ pub(crate) fn only_live_leaf(flat: &Flat) -> Option<LiveLeaf<'_>> {
 }
 
 impl LiveLeaf<'_> {
-    /// `input` with `new` in the place of the leaf. Columns that `new` adds are carried to the top.
     fn replaced(&self, input: &LogicalPlan, new: &LogicalPlan) -> Result<Arc<LogicalPlan>> {
-        let replaced = input.clone().transform_up(|node| {
-            Ok(Transformed::yes(match node {
-                LogicalPlan::TableScan(scan) if ModelTable::of(&scan).is_some_and(|table| table.live.is_some()) => {
-                    new.clone()
-                }
-                LogicalPlan::Projection(Projection { mut expr, input, .. }) if !new.schema().fields().is_empty() => {
-                    let added = input.schema().columns().into_iter().filter(|column| column.name.starts_with(PREFIX));
-                    expr.extend(added.map(Expr::Column).filter(|column| !expr.contains(column)).collect::<Vec<_>>());
-                    LogicalPlan::Projection(Projection::try_new(expr, input)?)
-                }
-                other @ (LogicalPlan::Join(_) | LogicalPlan::SubqueryAlias(_)) => other.recompute_schema()?,
-                other => other,
-            }))
-        });
-        replaced.data().map(Arc::new)
+        eager::replace_scan(input, |scan| ModelTable::of(scan).is_some_and(|table| table.live.is_some()), new)
     }
 
     /// `None` for a direct table.
@@ -96,7 +80,7 @@ impl LiveLeaf<'_> {
             .filter(|term| !matches!(term, tidemill_sources::Term::Null))?;
         (is_ordered_alike || measure.function == Function::Sum).then(|| Pushed {
             measure: tidemill_sources::Measure { function: measure.function, argument, kind },
-            field: Arc::new(Field::new(format!("{PREFIX}{at}"), data_type, true)),
+            field: Arc::new(Field::new(eager::column(at).name, data_type, true)),
             summary: measure.expr().to_string(),
         })
     }
@@ -127,15 +111,13 @@ impl LiveLeaf<'_> {
         let Some((pushed, keys)) = pushed.zip(keys) else {
             return partial.plan(self.replaced(input, &self.live.scan(self.scan, true)?)?);
         };
-        let merging = partial
-            .measures
-            .iter()
-            .zip(&pushed)
-            .map(|(measure, pushed)| measure.merging(Expr::Column(Column::new_unqualified(pushed.field.name()))));
-        let merged = Partial { groups: partial.groups.clone(), measures: merging.collect() };
-        let plan = merged.plan(self.replaced(input, &self.live.plan(self.scan, true, Some(keys), pushed)?)?)?;
-        // A sum of sums is of a wider type than the stored part's.
-        let wanted = partial.plan(Arc::new(input.clone()))?;
-        datafusion::logical_expr::expr_rewriter::coerce_plan_expr_for_schema(plan, wanted.schema())
+        let merging =
+            partial.measures.iter().enumerate().map(|(at, measure)| measure.merging(Expr::Column(eager::column(at))));
+        eager::merged(
+            partial,
+            merging.collect(),
+            input,
+            self.replaced(input, &self.live.plan(self.scan, true, Some(keys), pushed)?)?,
+        )
     }
 }
