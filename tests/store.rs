@@ -199,6 +199,23 @@ fn past_the_memory_limit_a_query_spills_or_fails_cleanly() {
 }
 
 #[test]
+fn text_is_not_charged_for_the_file_that_it_lies_in() {
+    let project = Project::new(TABLES);
+    let lines =
+        (0..400_000_u64).map(|row| format!("{},a label of some length {}\n", row * row % 1_000_000_007, row % 3));
+    let content = format!("row,text\n{}", lines.collect::<String>());
+    project.write("a.csv", &content);
+    project.write("b.csv", "row,text\n1,x\n");
+    project.refresh();
+    let options = StoreOptions { query_memory_bytes: Some(1 << 20), query_threads: Some(1), ..StoreOptions::default() };
+    let model = project.open_with(options).unwrap();
+    let run = |sql| rows_of(&model, sql, QueryOptions::default()).unwrap();
+    let grouped = "EXPLAIN ANALYZE SELECT text, count(*) FROM a GROUP BY 1";
+    assert_mentions(run(grouped).concat(), &["cached_segments=0"]);
+    assert_mentions(run(grouped).concat(), &["cached_segments=1"]);
+}
+
+#[test]
 fn the_asynchronous_form_runs_on_any_executor() {
     let project = Project::new(TABLES);
     write_both(&project, 1, 3);

@@ -1,14 +1,11 @@
 //! From batches in any order to sorted segments, each of one span, in bounded memory.
 
-use std::sync::Arc;
-
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::compute::{concat, interleave};
-use arrow::datatypes::DataType;
 use tidemill_model::{Error, Result};
 use tidemill_storage::manifest::Segment;
 use tidemill_storage::row_id::row_ids;
-use tidemill_storage::values::{batch_of, optional_ints};
+use tidemill_storage::values::{batch_of, detached, optional_ints};
 use tidemill_storage::{SEGMENT_ROWS_MAX, Writer};
 
 use crate::ranges::Router;
@@ -135,14 +132,5 @@ impl<'a> SegmentWriter<'a> {
             self.written.push((span, Segment::encode(columns, keys.as_deref(), |bytes| self.writer.keep(bytes))?));
         }
         Ok(())
-    }
-}
-
-/// A copy that does not keep the text of other rows alive.
-fn detached(array: ArrayRef) -> ArrayRef {
-    match array.data_type() {
-        DataType::Utf8View => Arc::new(array.as_string_view().gc()),
-        DataType::BinaryView => Arc::new(array.as_binary_view().gc()),
-        _ => array,
     }
 }

@@ -183,3 +183,12 @@ pub fn optional_ints(array: &dyn Array) -> Result<impl Iterator<Item = Option<i6
     let nulls = array.nulls().cloned();
     Ok((0..ints.len()).map(move |row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).then(|| ints[row])))
 }
+
+/// A copy that does not keep the text of other rows alive.
+pub fn detached(array: ArrayRef) -> ArrayRef {
+    match array.data_type() {
+        DataType::Utf8View => Arc::new(array.as_string_view().gc()),
+        DataType::BinaryView => Arc::new(array.as_binary_view().gc()),
+        _ => array,
+    }
+}

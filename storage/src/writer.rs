@@ -27,8 +27,8 @@ const SHARED_FILE_BYTES_MAX: u64 = 16 << 20;
 const LIVE_PERCENT_MIN: u64 = 85;
 const UNPUBLISHED: &str = "unpublished";
 
-/// Lends a buffer to object_store without a copy.
-struct Part(Buffer);
+/// Lends a buffer to `Bytes` without a copy.
+pub(crate) struct Part(pub Buffer);
 
 impl AsRef<[u8]> for Part {
     fn as_ref(&self) -> &[u8] {

@@ -11,6 +11,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::Expr;
 use parking_lot::Mutex;
+use tidemill_storage::values::detached;
 
 use super::tree::{Source, Tree};
 use crate::flatten::LinkKind;
@@ -21,6 +22,11 @@ const OVERHEAD_BYTES: usize = 512;
 
 /// By the content of the segments that they aggregate.
 pub(super) type Results = HashMap<u128, Vec<RecordBatch>>;
+
+/// A copy that keeps no data file mapped.
+pub(super) fn owned(batch: &RecordBatch) -> datafusion::common::Result<RecordBatch> {
+    Ok(RecordBatch::try_new(batch.schema(), batch.columns().iter().cloned().map(detached).collect())?)
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 enum Part {

@@ -241,9 +241,12 @@ impl Encoded {
                 _ => aggregate::run_by_segment(compiler, partial, &setting.schema).await?,
             };
             // A segment that the filters rule out has no groups.
-            let mut result = |id: u128| (id, results.get(&id).cloned().or_else(|| new.remove(&id)).unwrap_or_default());
+            let mut result = |id: u128| match results.get(&id) {
+                Some(known) => Ok((id, known.clone())),
+                None => Ok((id, new.remove(&id).iter().flatten().map(cache::owned).collect::<Result<_>>()?)),
+            };
             let ids: HashSet<u128> = units.iter().map(|(id, _)| *id).collect();
-            results = Arc::new(ids.into_iter().map(&mut result).collect());
+            results = Arc::new(ids.into_iter().map(&mut result).collect::<Result<_>>()?);
             cache.put(key, Arc::clone(&results));
         }
         let batches: Vec<&RecordBatch> = units.iter().flat_map(|(id, _)| &results[id]).collect();
