@@ -96,6 +96,15 @@ fn late_text_and_leading_zeros_are_kept() {
 }
 
 #[test]
+fn a_stray_value_among_numbers_is_pointed_out() {
+    let warnings = |content, more| csv(content, more).refresh().warnings.concat();
+    assert_mentions(warnings("id,amount\n1,2\n2,3\nTotal,5\n", ""), &["column `id`", "line 4: `Total`"]);
+    assert_mentions(warnings("id,amount\n1,#DIV/0!\n2,3\n3,5\n", ""), &["column `amount`", "line 2: `#DIV/0!`"]);
+    assert_eq!(warnings("id,amount\n1,2\n2,3\nTotal,5\n", "types = { id = 'text' }"), "");
+    assert_eq!(warnings("zip,name\n10115,a\n20095,b\n01067,7\n", ""), "");
+}
+
+#[test]
 fn files_are_matched_by_column_name_and_filtered() {
     let project = reading("t*.csv", "filter = \"x > 1 AND y <> 'draft'\"\ncolumns = ['y']");
     project.write("t1.csv", "x,y\n1,a\n2,b\n");

@@ -11,6 +11,7 @@ use crate::text_values::{self, Spelling};
 
 const MARKS: [u8; 2] = [b'.', b','];
 const ORDERS: [DateOrder; 2] = [DateOrder::Dmy, DateOrder::Mdy];
+const SAMPLE_VALUES: u64 = 200;
 const NO_BOUNDS: (i64, i64) = (i64::MAX, i64::MIN);
 
 /// Each reading is `None` once a value has ruled it out.
@@ -27,6 +28,9 @@ pub(super) struct Evidence {
     /// The first value that means different things in different readings, and the one that ruled out the last reading.
     doubtful: Option<String>,
     text: Option<String>,
+    /// How many of the first values were looked at, and how many of them were numbers or dates.
+    sampled: u64,
+    typed: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -117,6 +121,8 @@ impl Default for Evidence {
             moments: [Some(Moments { has_time: false, has_offset: false, lacks_offset: false, bounds: NO_BOUNDS }); 2],
             doubtful: None,
             text: None,
+            sampled: 0,
+            typed: 0,
         }
     }
 }
@@ -159,10 +165,17 @@ impl Habits {
 
 impl Evidence {
     pub fn observe(&mut self, text: &str, line: u64) {
+        let text = text.trim();
+        if self.sampled < SAMPLE_VALUES && !text_values::is_missing(text) {
+            let is_number = MARKS.iter().any(|mark| Numbers::of(text, *mark).is_some());
+            self.sampled += 1;
+            self.typed +=
+                u64::from(is_number || ORDERS.iter().any(|order| text_values::moment(text, *order).is_some()));
+        }
         if self.text.is_some() {
             return;
         }
-        let text = text.trim();
+
         if text_values::is_missing(text) {
             self.has_missing = true;
             return;
@@ -199,7 +212,15 @@ impl Evidence {
         }
         if !self.truths && !self.times && self.numbers == [None; 2] && self.moments == [None; 2] {
             self.text = place();
+            if text_values::number(text, b'.').is_some_and(|number| number.is_code) {
+                (self.sampled, self.typed) = (SAMPLE_VALUES, 0);
+            }
         }
+    }
+
+    /// Whether a few values, such as a total or `#DIV/0!`, keep a column of numbers or dates as text.
+    pub fn has_strays(&self) -> bool {
+        self.text.is_some() && self.typed * 2 > self.sampled
     }
 
     pub fn found_in(mut self, path: &Path) -> Self {
@@ -213,6 +234,8 @@ impl Evidence {
         Self {
             has_values: self.has_values || other.has_values,
             has_missing: self.has_missing || other.has_missing,
+            sampled: self.sampled + other.sampled,
+            typed: self.typed + other.typed,
             truths: self.truths && other.truths,
             times: self.times && other.times,
             numbers: [0, 1].map(|at| Some(self.numbers[at]?.merge(other.numbers[at]?))),

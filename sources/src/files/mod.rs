@@ -229,6 +229,9 @@ impl Table {
                         evidence.why_text()
                     )));
                 }
+                if given.is_none() && evidence.has_strays() {
+                    self.warnings.push(format!("column `{name}` is mostly numbers or dates, but is stored as text: {}; correct the file, or set its type in `types`", evidence.why_text()));
+                }
             }
             for (member, content) in self.contents(at).filter(|_| given.is_none() && is_used) {
                 let Content::Typed { kind: Some(own), .. } = content else { continue };
