@@ -97,7 +97,7 @@ fn late_text_and_leading_zeros_are_kept() {
 
 #[test]
 fn a_stray_value_among_numbers_is_pointed_out() {
-    let warnings = |content, more| csv(content, more).refresh().warnings.concat();
+    let warnings = |content, more| csv(content, more).model().refresh(&Default::default()).unwrap().warnings.concat();
     assert_mentions(warnings("id,amount\n1,2\n2,3\nTotal,5\n", ""), &["column `id`", "line 4: `Total`"]);
     assert_mentions(warnings("id,amount\n1,#DIV/0!\n2,3\n3,5\n", ""), &["column `amount`", "line 2: `#DIV/0!`"]);
     assert_eq!(warnings("id,amount\n1,2\n2,3\nTotal,5\n", "types = { id = 'text' }"), "");
