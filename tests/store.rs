@@ -216,6 +216,16 @@ fn text_is_not_charged_for_the_file_that_it_lies_in() {
 }
 
 #[test]
+fn a_long_history_can_be_read() {
+    let project = with_version(1, 3);
+    let model = project.model();
+    (0..300).for_each(|_| drop(model.refresh(&RefreshOptions::default()).unwrap()));
+    let (sender, answer) = mpsc::channel();
+    std::thread::spawn(move || sender.send(project.rows("SELECT count(*) FROM system.history")));
+    assert_eq!(answer.recv_timeout(std::time::Duration::from_secs(120)).unwrap(), ["301"]);
+}
+
+#[test]
 fn the_asynchronous_form_runs_on_any_executor() {
     let project = Project::new(TABLES);
     write_both(&project, 1, 3);

@@ -5,13 +5,9 @@ use std::path::Path;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use futures::StreamExt;
+use tidemill_storage::parallel::block_on;
 
 use crate::{QueryOptions, RefreshOptions, RefreshReport, Result, Rollback, Step, StoreOptions, Verification};
-
-/// Inside a Tokio task, a spent budget would leave the future waiting for a yield that never comes.
-fn block_on<T>(future: impl Future<Output = T>) -> T {
-    futures::executor::block_on(tokio::task::coop::unconstrained(future))
-}
 
 /// See [`crate::Store`].
 #[derive(Debug, Clone)]

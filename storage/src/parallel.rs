@@ -6,6 +6,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use parking_lot::Mutex;
 use tidemill_model::{Cancel, Error, Result};
 
+/// Waits for `future` on this thread. Inside a Tokio task, a future that used up the task's budget would otherwise
+/// wait for that task to yield, which it never does.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    futures::executor::block_on(tokio::task::coop::unconstrained(future))
+}
+
 pub fn cores() -> usize {
     // Finding out reads several files.
     static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
-use futures::executor::block_on;
+
 use object_store::local::LocalFileSystem;
 use object_store::{ObjectStore, ObjectStoreExt};
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,7 @@ use tidemill_model::{Error, Result};
 use crate::Files;
 use crate::envelope::{self, damaged};
 use crate::manifest::{self, Manifest};
+use crate::parallel::block_on;
 
 pub(crate) const VERSIONS: &str = "versions";
 pub(crate) const DATA: &str = "data";

@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use arrow::buffer::Buffer;
 use bytes::Bytes;
-use futures::executor::block_on;
+
 use object_store::{ObjectStoreExt, PutPayload};
 use tidemill_model::{Cancel, Error, ErrorKind, Result};
 
 use crate::encoding::ALIGNMENT;
 use crate::files::{new_name, stored_len};
 use crate::manifest::{self, Blob, Deleted, Manifest, Segment, Tables, Unpublished};
+use crate::parallel::block_on;
 use crate::row_id::checksum;
 use crate::store::{DATA, HISTORY, Summary, VERSIONS, version_key};
 use crate::{Files, Store, envelope};
