@@ -37,3 +37,7 @@ pub use tidemill_refresh::{
 };
 pub use tidemill_sql::QueryOptions;
 pub use tidemill_storage::history::TableReport;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/library.md")]
+struct LibraryPage;
