@@ -111,6 +111,7 @@ class Bench:
         model = Model(self.binary, self.work / "runs" / name, sales_model(server.url, *policy))
         work.progress(f"first load of {model.file}")
         model.refresh(data.LAST_DAY - timedelta(days_ago))
+        os.sync()  # The server's unwritten pages would delay the commits that are timed.
         return model
 
     def time_refreshes(self, server: Server, sales: Sales) -> list[list[Refresh]]:
