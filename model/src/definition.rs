@@ -136,6 +136,11 @@ pub struct TableDef {
 }
 
 impl TableDef {
+    /// Whether `columns` names the column, or is not given.
+    pub fn keeps_column(&self, name: &str) -> bool {
+        self.columns.as_ref().is_none_or(|names| names.iter().any(|kept| kept.eq_ignore_ascii_case(name)))
+    }
+
     /// Whether queries read some or all of the table's rows from the source.
     pub fn has_live_rows(&self) -> bool {
         self.mode == TableMode::Direct || self.incremental.as_ref().is_some_and(|policy| policy.real_time)

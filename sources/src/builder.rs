@@ -9,7 +9,7 @@ use arrow::array::{
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{Field, IntervalMonthDayNano, i256};
 use tidemill_model::{Column, ColumnType, Error, ErrorKind, Result};
-use tidemill_storage::values::{UTC, arrow_type, batch_of, float_order, from_ints};
+use tidemill_storage::values::{UTC, arrow_type, batch_of, float_order, from_ints, real_order};
 
 /// Why a value does not fit its column.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -120,10 +120,7 @@ impl ColumnBuilder {
     pub fn push_float(&mut self, value: f64) -> Pushed {
         match self.kind {
             ColumnType::Double => self.push_int(float_order(value.to_bits() as i64)),
-            ColumnType::Real => {
-                let bits = (value as f32).to_bits() as i32;
-                self.push_int(i64::from(bits ^ ((bits >> 31) as u32 >> 1) as i32))
-            }
+            ColumnType::Real => self.push_int(real_order((value as f32).to_bits() as i32).into()),
             _ => Err(WRONG_TYPE),
         }
     }

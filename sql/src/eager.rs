@@ -58,9 +58,7 @@ pub(crate) fn left_join(
     let own = |expr: &Expr| {
         crate::encoded::underlying(expr, &leaf.schema).and_then(|column| leaf.schema.maybe_index_of_column(column))
     };
-    let probes = flat.leaves.iter().flat_map(|other| &other.link).flat_map(|(_, keys)| keys).map(|(outer, _)| outer);
-    let is_used_elsewhere =
-        inlined.groups.iter().chain(&flat.conditions).chain(probes).any(|expr| flat.leaves_of(expr).contains(&at));
+    let is_used_elsewhere = inlined.groups.iter().chain(flat.joining()).any(|expr| flat.leaves_of(expr).contains(&at));
     let is_count_of_rows = |measure: &Measure| {
         measure.function == Function::Count && measure.argument.as_literal().is_some_and(|value| !value.is_null())
     };

@@ -137,6 +137,12 @@ impl Flat {
             .collect()
     }
 
+    /// The conditions, and the outer key of each link.
+    pub fn joining(&self) -> impl Iterator<Item = &Expr> {
+        let keys = self.leaves.iter().flat_map(|leaf| &leaf.link).flat_map(|(_, keys)| keys);
+        self.conditions.iter().chain(keys.map(|(outer, _)| outer))
+    }
+
     /// The columns of all leaves.
     pub fn schema(&self) -> Result<DFSchema> {
         self.leaves.iter().try_fold(DFSchema::empty(), |schema, leaf| schema.join(&leaf.schema))

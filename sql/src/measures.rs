@@ -14,7 +14,7 @@ use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::grouping_set_to_exprlist;
 use datafusion::logical_expr::{Aggregate, Expr, ExprSchemable, GroupingSet, LogicalPlan, Projection, cast, lit, when};
 use tidemill_sources::Function;
-use tidemill_storage::values::is_exact;
+use tidemill_storage::values::is_number;
 
 use crate::flatten::is_movable;
 use crate::semantics::exact_sum;
@@ -104,11 +104,6 @@ fn argument(call: &AggregateFunction) -> Option<Expr> {
         .map_or(Ok(argument.clone()), |filter| when(filter.as_ref().clone(), argument.clone()).end())
         .ok()?;
     (is_movable(&argument) && call.params.order_by.is_empty()).then_some(argument)
-}
-
-/// Whether the operator holds values of the type as 64-bit numbers.
-fn is_number(data_type: &DataType) -> bool {
-    is_exact(data_type) || data_type.is_floating()
 }
 
 impl<'a> Split<'a> {

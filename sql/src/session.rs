@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
-use datafusion::arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringArray};
+use datafusion::arrow::array::{ArrayRef, RecordBatch, StringArray};
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::catalog::{CatalogProvider, MemoryCatalogProvider, MemorySchemaProvider, SchemaProvider};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
@@ -21,7 +21,7 @@ use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tidemill_model::{Error, suggestion};
 use tidemill_sources::Context;
-use tidemill_storage::values::schema;
+use tidemill_storage::values::{batch_with, schema};
 use tidemill_storage::{Files, Store, Version};
 
 use crate::encoded::Cache;
@@ -285,11 +285,7 @@ impl Session {
         let renamed = Arc::clone(&schema);
         let batches = execute_stream(executable, state.task_ctx())?.map(move |batch| {
             let (_, columns, rows) = batch?.into_parts();
-            Ok(RecordBatch::try_new_with_options(
-                Arc::clone(&renamed),
-                columns,
-                &RecordBatchOptions::new().with_row_count(Some(rows)),
-            )?)
+            Ok(batch_with(&renamed, columns, rows)?)
         });
         Ok((schema, batches.boxed()))
     }

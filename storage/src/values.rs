@@ -70,11 +70,15 @@ pub fn schema<'a>(columns: impl IntoIterator<Item = &'a Column>, zone: &str) -> 
     Arc::new(Schema::new(fields.collect::<Vec<_>>()))
 }
 
+/// A batch that has its number of rows even without columns.
+pub fn batch_with(schema: &SchemaRef, arrays: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch, ArrowError> {
+    RecordBatch::try_new_with_options(Arc::clone(schema), arrays, &RecordBatchOptions::new().with_row_count(Some(rows)))
+}
+
 /// A batch whose columns are known by position alone.
 pub fn batch_of(arrays: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
     let fields: Vec<_> = arrays.iter().map(|array| Field::new("", array.data_type().clone(), true)).collect();
-    let options = RecordBatchOptions::new().with_row_count(Some(rows));
-    RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), arrays, &options).map_err(Error::bug)
+    batch_with(&Arc::new(Schema::new(fields)), arrays, rows).map_err(Error::bug)
 }
 
 /// A cast that fails where the default one would give NULL.
@@ -107,7 +111,9 @@ pub fn float_order(bits: i64) -> i64 {
     bits ^ ((bits >> 63) as u64 >> 1) as i64
 }
 
-fn real_order(bits: i32) -> i32 {
+/// As [`float_order`], for 32 bits.
+#[inline]
+pub fn real_order(bits: i32) -> i32 {
     bits ^ ((bits >> 31) as u32 >> 1) as i32
 }
 
@@ -116,6 +122,11 @@ pub fn is_exact(data_type: &DataType) -> bool {
     use DataType as D;
     data_type.is_signed_integer()
         || matches!(data_type, D::Boolean | D::Date32 | D::Time64(_) | D::Timestamp(..) | D::Decimal128(..))
+}
+
+/// Whether queries hold values of the type as 64-bit numbers.
+pub fn is_number(data_type: &DataType) -> bool {
+    is_exact(data_type) || data_type.is_floating()
 }
 
 fn native<T: ArrowNativeType>(array: &dyn Array) -> ScalarBuffer<T> {

@@ -208,10 +208,7 @@ impl Table {
             .and_then(|name| find_column(&self.columns, name).ok());
         for (at, given) in overrides(definition, &self.columns)?.into_iter().enumerate() {
             let name = self.columns[at].name.clone();
-            let is_used = definition
-                .columns
-                .as_ref()
-                .is_none_or(|names| names.iter().any(|used| used.eq_ignore_ascii_case(&name)));
+            let is_used = definition.keeps_column(&name);
             // Rows that stay stored hold a learned type to at least what it was.
             let stored = known.learned(&name).filter(|_| ordered.is_some());
             let mut spelling = Spelling { decimal_mark: b'.', date_order: None, zone: self.folder.zone };

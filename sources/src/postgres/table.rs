@@ -126,10 +126,7 @@ impl Table {
         let mut unknown = Vec::new();
         for (at, column) in self.columns.iter_mut().enumerate().filter(|(_, column)| column.learned) {
             let stored = known.learned(&column.name);
-            let is_chosen = definition
-                .columns
-                .as_ref()
-                .is_none_or(|names| names.iter().any(|name| name.eq_ignore_ascii_case(&column.name)));
+            let is_chosen = definition.keeps_column(&column.name);
             column.kind = stored.unwrap_or(&column.kind).clone();
             if stored.map_or(is_chosen && known.columns.is_empty(), |_| known.relearn) {
                 unknown.push(at);

@@ -12,7 +12,7 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, exec_err};
 use datafusion::logical_expr::{Expr, ExprSchemable, Operator, lit, when};
 use tidemill_sources::Function;
-use tidemill_storage::values::from_ints;
+use tidemill_storage::values::{from_ints, is_number};
 
 use super::compile::Compiler;
 use super::cursor::{Cursor, Values};
@@ -82,7 +82,7 @@ impl Cells {
 
     pub fn add(&mut self, measure: &Measure, compiler: &mut Compiler<'_>) -> Result<Outcome> {
         let (data_type, rows) = (measure.argument.get_type(compiler.schema())?, row_count(&compiler.segments));
-        let is_small = tidemill_storage::values::is_exact(&data_type) || data_type.is_floating();
+        let is_small = is_number(&data_type);
         let counted = || when(measure.argument.clone().is_not_null(), lit(1_i64)).end();
         let argument = self.add_argument(&if is_small { measure.argument.clone() } else { counted()? }, compiler)?;
         let Bounded { min, max, is_nullable, .. } = self.arguments[argument].1;

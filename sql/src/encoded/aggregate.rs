@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, Int64Array, RecordBatch, RecordBatchOptions, UInt32Array};
+use datafusion::arrow::array::{ArrayRef, Int64Array, RecordBatch, UInt32Array};
 use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::{Result, exec_err};
 use datafusion::logical_expr::EmitTo;
 use datafusion::physical_plan::aggregates::group_values::GroupValues;
 use tidemill_storage::SegmentReader;
+use tidemill_storage::values::batch_with;
 
 use super::BATCH_ROWS;
 use super::accumulate::{Cells, Outcome};
@@ -304,11 +305,7 @@ impl Groups {
             let arrays = keys.into_iter().map(|(_, array)| Ok(array)).chain(results).collect::<Result<_>>()?;
             // The closure holds the reservation for as long as it holds the cells.
             let _ = &self.environment;
-            Ok(RecordBatch::try_new_with_options(
-                Arc::clone(&schema),
-                arrays,
-                &RecordBatchOptions::new().with_row_count(Some(groups.len())),
-            )?)
+            Ok(batch_with(&schema, arrays, groups.len())?)
         });
         Ok(batches)
     }

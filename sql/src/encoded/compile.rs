@@ -12,6 +12,7 @@ use futures::future::{BoxFuture, try_join_all};
 use futures::{FutureExt, TryStreamExt};
 use tidemill_storage::SegmentReader;
 use tidemill_storage::encoding::Encoding;
+use tidemill_storage::values::is_number;
 
 use super::cursor::ALWAYS;
 use super::domain::Domain;
@@ -176,8 +177,7 @@ impl<'a> Compiler<'a> {
 
     pub fn bounds(&self, column: usize) -> Option<(i64, i64)> {
         let data_type = self.tree.columns.field(column).data_type();
-        table::bounds(&self.segments, column)
-            .filter(|_| tidemill_storage::values::is_exact(data_type) || data_type.is_floating())
+        table::bounds(&self.segments, column).filter(|_| is_number(data_type))
     }
 
     pub fn has_nulls(&self, column: usize) -> bool {

@@ -30,7 +30,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::concat_batches;
 use datafusion::common::stats::Precision;
 use datafusion::common::{DFSchema, DataFusionError, Result, Statistics};
@@ -41,6 +41,7 @@ use datafusion::physical_plan::execute_stream;
 use datafusion::physical_plan::metrics::MetricBuilder;
 use futures::{StreamExt, TryStreamExt, stream};
 use tidemill_storage::SegmentReader;
+use tidemill_storage::values::batch_with;
 use tokio::sync::OnceCell;
 
 pub(crate) use self::cache::Cache;
@@ -141,12 +142,9 @@ impl Scan {
                 gather.push(&mut cursor)?;
             }
             if gather.len() >= BATCH_ROWS || (block + 1 == blocks.end && gather.len() > 0) {
-                let options = RecordBatchOptions::new().with_row_count(Some(gather.len()));
+                let rows = gather.len();
                 let arrays = gather.finish(&self.program.segments[segment])?;
-                batches.push(
-                    RecordBatch::try_new_with_options(Arc::clone(&setting.schema), arrays, &options)
-                        .map_err(Into::into),
-                );
+                batches.push(batch_with(&setting.schema, arrays, rows).map_err(Into::into));
             }
         }
         Ok(Some(batches))

@@ -6,7 +6,7 @@ use datafusion::arrow::buffer::ScalarBuffer;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, exec_datafusion_err};
 use datafusion::logical_expr::{Case, Expr, ExprSchemable, Operator};
-use tidemill_storage::values::{is_exact, to_ints};
+use tidemill_storage::values::{is_number, to_ints};
 
 use super::compile::Compiler;
 use super::cursor::{Cursor, Mask, Values};
@@ -312,7 +312,7 @@ impl Compiler<'_> {
 
     /// A number that decodes nothing, and so cannot fail on any row.
     pub fn encoded_number(&mut self, expr: &Expr) -> Option<Bounded> {
-        let data_type = expr.get_type(self.schema()).ok().filter(|of| is_exact(of) || of.is_floating())?;
+        let data_type = expr.get_type(self.schema()).ok().filter(is_number)?;
         let own = |this: &mut Self| this.computed(expr, &data_type);
         // What uses a joined table alone is one lookup, however much arithmetic it has.
         if self.is_joined(expr) {

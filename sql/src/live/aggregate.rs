@@ -17,6 +17,7 @@ use super::{Live, pushdown, stored_only};
 use crate::eager;
 use crate::flatten::{Flat, Origin};
 use crate::measures::{Measure, Partial};
+use crate::session::has_none;
 use crate::table::ModelTable;
 
 pub(super) struct Pushed {
@@ -33,13 +34,12 @@ pub(crate) struct LiveLeaf<'a> {
     live: &'a Arc<Live>,
 }
 
+fn has_live_rows(scan: &TableScan) -> bool {
+    ModelTable::of(scan).is_some_and(|table| table.live.is_some())
+}
+
 pub(super) fn reads_live_rows(plan: &LogicalPlan) -> bool {
-    let mut found = false;
-    let searched = plan.apply_with_subqueries(|node| {
-        found |= matches!(node, LogicalPlan::TableScan(scan) if ModelTable::of(scan).is_some_and(|table| table.live.is_some()));
-        Ok(datafusion::common::tree_node::TreeNodeRecursion::Continue)
-    });
-    found || searched.is_err()
+    !has_none(plan, |node| matches!(node, LogicalPlan::TableScan(scan) if has_live_rows(scan)))
 }
 
 /// The leaf with live rows, if there is just one, and each row of the result stems from one of its rows.
@@ -55,7 +55,7 @@ pub(crate) fn only_live_leaf(flat: &Flat) -> Option<LiveLeaf<'_>> {
 
 impl LiveLeaf<'_> {
     fn replaced(&self, input: &LogicalPlan, new: &LogicalPlan) -> Result<Arc<LogicalPlan>> {
-        eager::replace_scan(input, |scan| ModelTable::of(scan).is_some_and(|table| table.live.is_some()), new)
+        eager::replace_scan(input, has_live_rows, new)
     }
 
     /// `None` for a direct table.
@@ -88,11 +88,8 @@ impl LiveLeaf<'_> {
     /// The leaf's columns that anything but the measures needs, if the source can group by them.
     fn keys(&self, inlined: &Partial) -> Option<Vec<usize>> {
         let leaf = &self.flat.leaves[self.at];
-        let links =
-            self.flat.leaves.iter().flat_map(|other| &other.link).flat_map(|(_, keys)| keys).map(|(outer, _)| outer);
         let (_, kept) = self.live.divide(&leaf.filters, &leaf.schema, true);
-        let used =
-            inlined.groups.iter().chain(&self.flat.conditions).chain(links).chain(&kept).flat_map(Expr::column_refs);
+        let used = inlined.groups.iter().chain(self.flat.joining()).chain(&kept).flat_map(Expr::column_refs);
         let keys: Vec<usize> = used.filter_map(|column| leaf.schema.maybe_index_of_column(column)).collect();
         let groups_alike =
             |at: &usize| !matches!(self.live.columns[*at].kind, ColumnType::Interval | ColumnType::List(_));

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{RecordBatch, RecordBatchOptions, new_null_array};
+use datafusion::arrow::array::new_null_array;
 use datafusion::common::{DFSchema, Result};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
@@ -21,7 +21,7 @@ use tidemill_model::zone::day_start;
 use tidemill_model::{Cancel, Column, Error, ErrorKind, SourceDef, TableDef, find_column};
 use tidemill_sources::{Context, Known, Predicate, Read, Sink, Source};
 use tidemill_storage::manifest::Table;
-use tidemill_storage::values::strict_cast;
+use tidemill_storage::values::{batch_with, strict_cast};
 
 pub(crate) use self::aggregate::only_live_leaf;
 pub(crate) use self::prune::prune;
@@ -211,10 +211,9 @@ impl Operator for LiveScan {
                             Ok(read) => strict_cast(batch.column(read), field.data_type()),
                             Err(_) => Ok(new_null_array(field.data_type(), batch.num_rows())),
                         });
-                    let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
                     let whole = arrays
                         .collect::<Result<_, _>>()
-                        .and_then(|arrays| RecordBatch::try_new_with_options(Arc::clone(&schema), arrays, &options));
+                        .and_then(|arrays| batch_with(&schema, arrays, batch.num_rows()));
                     sender
                         .blocking_send(Ok(whole.map_err(Error::at_source)?))
                         .map_err(|_| Error::new(ErrorKind::Cancelled, "cancelled"))
