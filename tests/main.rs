@@ -1,13 +1,18 @@
 //! Every integration test, in one binary, since each binary that links DataFusion takes long to build.
 
 mod command_line;
+mod derived;
 mod files;
 mod hybrid;
+mod partial_runs;
 mod postgres_source;
+mod publishing;
 mod random_queries;
 mod random_refreshes;
 mod refresh_faults;
 mod rolling_window;
+mod service;
+mod serving;
 mod sql_answers;
 mod sqlite_source;
 mod store;

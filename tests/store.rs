@@ -85,7 +85,7 @@ fn a_second_refresh_waits_for_the_first_and_says_so() {
     let is_waiting = std::sync::Mutex::new(is_waiting);
     let first = RefreshOptions {
         progress: Some(Arc::new(move |event| {
-            if event == Event::Table("a") {
+            if event == Event::Started("a") {
                 started.send(()).unwrap();
                 is_waiting.lock().unwrap().recv().unwrap();
             }

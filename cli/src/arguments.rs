@@ -1,10 +1,13 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use chrono::NaiveDate;
-use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
-use tidemill::{DateRange, QueryOptions, RefreshOptions};
+use clap::{Args, Parser, Subcommand, value_parser};
+use tidemill::{Edition, Model, QueryOptions, RefreshOptions, Store, StoreOptions};
 
+use crate::accounts::AccountsCommand;
+use crate::history::History;
 use crate::output::Format;
+use crate::refresh::Refresh;
+use crate::serve::Serve;
 
 /// Keeps a fast, fresh, columnar copy of tables that live elsewhere, and answers SQL on it.
 #[derive(Parser)]
@@ -19,15 +22,51 @@ pub struct Arguments {
 #[derive(Args)]
 #[command(next_help_heading = "Options of every command")]
 pub struct Common {
-    /// The store's folder [default: .tidemill beside the model file]
+    /// The store's folder [default: .tidemill beside the model file, or else in the current folder]
     #[arg(long, global = true, value_name = "DIR")]
     pub store: Option<PathBuf>,
     /// How results are printed
     #[arg(long, global = true, value_enum, default_value_t = Format::Table)]
     pub format: Format,
-    /// The memory that queries may use, such as 8GB [default: half of the machine's]
+    /// The memory that queries, or all of a server, may use, such as 8GB [default: half of the machine's]
     #[arg(long, global = true, value_name = "SIZE", value_parser = bytes)]
     pub memory: Option<usize>,
+}
+
+impl Common {
+    pub fn folder(&self, model: Option<&Path>) -> PathBuf {
+        self.store.clone().unwrap_or_else(|| Store::default_folder(model.unwrap_or(Path::new("model"))))
+    }
+
+    pub fn store(&self, model: Option<&Path>) -> tidemill::Result<Store> {
+        Store::open_with(
+            self.folder(model),
+            StoreOptions { query_memory_bytes: self.memory, ..StoreOptions::default() },
+        )
+    }
+
+    /// The model as its file has it.
+    pub fn working(&self, file: &Path) -> tidemill::Result<Model> {
+        self.store(Some(file))?.model(file)
+    }
+
+    /// The model as it is published. One that has no file here is given by its name.
+    pub fn published(&self, model: &Path) -> tidemill::Result<Model> {
+        let (store, name) = (self.store(Some(model))?, model.to_string_lossy());
+        if !model.is_file() && store.names()?.contains(&name.to_string()) {
+            store.published(&name)
+        } else {
+            store.published_from(model)
+        }
+    }
+
+    /// As [`Self::published`], for a model that the store may not have.
+    pub fn named(&self, model: &Path) -> tidemill::Result<Model> {
+        if model.is_file() || model.extension().is_some_and(|extension| extension == "toml") {
+            return self.published(model);
+        }
+        self.store(None)?.published(&model.to_string_lossy())
+    }
 }
 
 #[derive(Subcommand)]
@@ -38,24 +77,7 @@ pub enum Command {
         folder: Option<PathBuf>,
     },
     /// Read what has changed at the sources, and publish it as one version
-    Refresh {
-        /// The model file
-        model: PathBuf,
-        #[command(flatten)]
-        choice: Choice,
-        /// How much to read
-        #[arg(long, value_enum, default_value_t = Load::Incremental)]
-        load: Load,
-        /// The day to take for today
-        #[arg(long, value_name = "DATE", value_parser = day)]
-        as_of: Option<NaiveDate>,
-        /// Reload only the partitions that these days touch; TO is not included
-        #[arg(long, value_name = "FROM..TO", value_parser = range)]
-        range: Option<DateRange>,
-        /// Show the plan and the SQL that the sources would get, and change nothing
-        #[arg(long)]
-        dry_run: bool,
-    },
+    Refresh(Box<Refresh>),
     /// Run SQL on the published version
     Query {
         /// The model file
@@ -68,14 +90,35 @@ pub enum Command {
         timing: bool,
         #[command(flatten)]
         running: Running,
+        #[command(flatten)]
+        edition: Which,
     },
     /// List each table's partitions
     Partitions {
         /// The model file
         model: PathBuf,
+        #[command(flatten)]
+        edition: Which,
     },
-    /// List past refreshes, repairs and rollbacks
-    History {
+    /// List the versions that the store keeps
+    Versions {
+        /// The model file
+        model: PathBuf,
+    },
+    /// List queued, running and past runs
+    History(History),
+    /// Show what each table uses and is used by
+    Deps {
+        /// The model file
+        model: PathBuf,
+        /// Only this table, view, source, check or script
+        name: Option<String>,
+        /// Print a Mermaid flowchart
+        #[arg(long)]
+        mermaid: bool,
+    },
+    /// Show how the model file differs from the published definition, and what that would reload
+    Diff {
         /// The model file
         model: PathBuf,
     },
@@ -89,14 +132,66 @@ pub enum Command {
         #[arg(long)]
         repair: bool,
     },
-    /// Publish an earlier version again
+    /// Publish an earlier version again, and pause the schedules
     Rollback {
         /// The model file
         model: PathBuf,
-        /// The version's number, from `history` [default: the one before the published one]
+        /// The version's number, from `versions` [default: the one before the published one]
         #[arg(long, value_name = "VERSION")]
         to: Option<u64>,
     },
+    /// Copy one version into a folder, while refreshes go on
+    Backup {
+        /// The model file
+        model: PathBuf,
+        /// The backup's folder, which is a store of its own
+        folder: PathBuf,
+        /// [default: the published one]
+        #[arg(long)]
+        version: Option<u64>,
+    },
+    /// Publish a backup or a kept version, or bring back a deleted model
+    Restore {
+        /// The model file, or the model's name
+        model: PathBuf,
+        /// The backup's folder
+        backup: Option<PathBuf>,
+        /// A version that the store keeps
+        #[arg(long, conflicts_with = "backup")]
+        version: Option<u64>,
+    },
+    /// Hold the model for editing: until checkin, every refresh but a draft is discarded
+    Checkout {
+        /// The model file
+        model: PathBuf,
+    },
+    /// End a checkout
+    Checkin {
+        /// The model file
+        model: PathBuf,
+        /// Also if it is another user's
+        #[arg(long)]
+        force: bool,
+    },
+    /// Stop the model's schedules
+    Pause {
+        /// The model file
+        model: PathBuf,
+    },
+    /// Start its schedules again, after a pause or a rollback
+    Resume {
+        /// The model file
+        model: PathBuf,
+    },
+    /// Stop serving, scheduling and refreshing the model, and keep its versions
+    Delete {
+        /// The model file
+        model: PathBuf,
+    },
+    /// Keep the store's models fresh, and answer queries by the PostgreSQL protocol and HTTP
+    Serve(Serve),
+    #[command(flatten)]
+    Accounts(AccountsCommand),
     /// Time queries, each of which follows a `-- name` line
     Bench {
         /// The model file
@@ -152,34 +247,20 @@ impl From<Running> for QueryOptions {
     }
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Load {
-    /// Add rows and, by key, update them
-    Incremental,
-    /// On a watermark table, only add rows
-    Quick,
-    /// Read everything again
-    Full,
+#[derive(Args)]
+pub struct Which {
+    /// Read what `refresh --no-publish` made
+    #[arg(long)]
+    draft: bool,
+    /// Read an older version that the store keeps
+    #[arg(long, conflicts_with = "draft")]
+    version: Option<u64>,
 }
 
-impl From<Load> for tidemill::Load {
-    fn from(load: Load) -> Self {
-        match load {
-            Load::Incremental => Self::Incremental,
-            Load::Quick => Self::Quick,
-            Load::Full => Self::Full,
-        }
+impl From<Which> for Edition {
+    fn from(Which { draft, version }: Which) -> Self {
+        version.map_or(if draft { Self::Draft } else { Self::Published }, Self::Version)
     }
-}
-
-fn day(text: &str) -> Result<NaiveDate, String> {
-    text.trim().parse().map_err(|_| format!("`{text}` is not a date; write it like 2025-03-01"))
-}
-
-fn range(text: &str) -> Result<DateRange, String> {
-    let (start, end) = text.split_once("..").ok_or("write it like 2025-03-01..2025-04-01")?;
-    let range = DateRange { start: day(start)?, end: day(end)? };
-    if range.start < range.end { Ok(range) } else { Err("TO is not included, so it must be after FROM".to_owned()) }
 }
 
 fn bytes(text: &str) -> Result<usize, String> {

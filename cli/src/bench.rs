@@ -3,17 +3,17 @@
 use std::path::Path;
 use std::time::Instant;
 
-use arrow::array::RecordBatch;
 use futures::TryStreamExt;
 use futures::future::try_join_all;
 use sqlparser::dialect::GenericDialect;
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::Parser;
 use tidemill::{Model, QueryOptions};
+use tidemill_model::syntax;
+use tidemill_storage::Columns;
 
+use crate::Result;
 use crate::output::Format;
-use crate::reports::{counts, figures, texts};
-use crate::{Result, statements};
 
 struct Query {
     name: String,
@@ -54,8 +54,11 @@ fn read_queries(file: &Path) -> Result<Vec<Query>> {
             .ok_or_else(|| format!("{}: no `-- name` line comes before `{:.60}`", file.display(), sql.trim()))?;
         Ok(Query { name: name.trim().to_owned(), sql, rows: 0, milliseconds: Vec::new() })
     };
-    let queries =
-        statements::all(&text).iter().flat_map(|text| split_at_names(text)).map(query).collect::<Result<Vec<_>>>()?;
+    let queries = syntax::statements(&text)
+        .iter()
+        .flat_map(|text| split_at_names(text))
+        .map(query)
+        .collect::<Result<Vec<_>>>()?;
     if queries.is_empty() { Err(format!("{} holds no query", file.display()).into()) } else { Ok(queries) }
 }
 
@@ -100,10 +103,10 @@ pub async fn run(
     let rank = |query: &Query, share: f64| {
         query.milliseconds[((query.milliseconds.len() as f64 * share).ceil() as usize).saturating_sub(1)]
     };
-    format.print_batch(&RecordBatch::try_from_iter([
-        ("name", texts(&queries, |query| Some(query.name.clone()))),
-        ("median_ms", figures(&queries, |query| rank(query, 0.5))),
-        ("p95_ms", figures(&queries, |query| rank(query, 0.95))),
-        ("row_count", counts(&queries, |query| query.rows as u64)),
-    ])?)
+    let columns = Columns::of(&queries)
+        .text("name", |query| &query.name)
+        .figure("median_ms", |query| rank(query, 0.5))
+        .figure("p95_ms", |query| rank(query, 0.95))
+        .count("row_count", |query| query.rows as u64);
+    format.print_batch(&columns.batch()?)
 }

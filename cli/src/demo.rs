@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use tidemill::{QueryOptions, RefreshOptions};
 
 use crate::arguments::Common;
-use crate::{Result, open, query, refresh};
+use crate::refresh::refresh;
+use crate::{Result, query};
 
 const MODEL: &str = r#"name = "shop"
 
@@ -56,7 +57,7 @@ pub async fn run(kept: Option<PathBuf>, common: &Common) -> Result {
         .map_err(|error| format!("{}: {error}", folder.display()))?;
     let source = rusqlite::Connection::open(&database)?;
     source.execute_batch(CREATE)?;
-    let (model, format) = (open(&model_file, common)?, common.format);
+    let (model, format) = (common.working(&model_file)?, common.format);
 
     eprintln!(
         "1. A SQLite database with 200,000 orders, and this model:\n\n{MODEL}\n2. The first refresh loads everything.\n"

@@ -1,30 +1,30 @@
 //! The `tidemill` command: a thin front for the library.
 
+mod accounts;
 mod arguments;
 mod bench;
 mod demo;
+mod history;
 mod output;
 mod progress;
+mod refresh;
 mod reports;
+mod serve;
 mod shell;
-mod statements;
 
 use std::process::ExitCode;
 
 use clap::Parser;
-use tidemill::{Cancel, ErrorKind, Model, QueryOptions, RefreshOptions, Store, StoreOptions};
+use tidemill::{Edition, ErrorKind, Model, QueryOptions, RefreshOptions, Switch};
 
 use crate::arguments::{Arguments, Command, Common};
 use crate::output::Format;
-use crate::progress::Reporter;
+use crate::progress::{INTERRUPTED, Reporter};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
-
-/// What shells report for a process that Ctrl-C ended.
-const INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
@@ -49,93 +49,90 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn open(file: &std::path::Path, common: &Common) -> Result<Model> {
-    let options = StoreOptions { query_memory_bytes: common.memory, ..StoreOptions::default() };
-    Ok(Store::open_with(common.store.clone().unwrap_or_else(|| Store::default_folder(file)), options)?.model(file)?)
-}
-
-/// Options that show progress, and that Ctrl-C cancels. A second Ctrl-C ends the process, which is as safe.
-fn watched(reporter: &Reporter, options: RefreshOptions) -> RefreshOptions {
-    let cancel = Cancel::default();
-    let own = cancel.clone();
-    tokio::spawn(async move {
-        if tokio::signal::ctrl_c().await.is_ok() {
-            own.cancel();
-            drop(tokio::signal::ctrl_c().await);
-            std::process::exit(INTERRUPTED.into());
-        }
-    });
-    RefreshOptions { cancel, progress: Some(reporter.progress()), ..options }
-}
-
-async fn refresh(model: &Model, options: RefreshOptions, format: Format) -> Result {
-    let reporter = Reporter::new();
-    let report = model.refresh(&watched(&reporter, options)).await?;
-    drop(reporter);
-    format.print_batch(&reports::refresh(&report.tables)?)?;
-    match report.version {
-        Some(version) => eprintln!("published version {version}"),
-        None => eprintln!("nothing changed, so no new version was made"),
-    }
-    Ok(())
-}
-
 async fn query(model: &Model, sql: &str, options: QueryOptions, format: Format) -> Result {
     format.print_rows(model.query_with(sql, options).await?).await
 }
 
-async fn verify(model: &Model, repair: bool, options: RefreshOptions, format: Format) -> Result {
-    let reporter = Reporter::new();
-    let findings = model.verify(repair, &watched(&reporter, options)).await?.findings;
-    drop(reporter);
-    format.print_batch(&reports::verify(&findings)?)?;
-    let damage = findings
-        .iter()
-        .find_map(|finding| finding.detail.as_ref())
-        .map_or(String::new(), |detail| format!("\n{detail}"));
-    match findings.iter().filter(|finding| finding.needs_repair()).count() {
-        0 => Ok(()),
-        count => Err(format!(
-            "{count} partition(s) differ from the source or are damaged; add --repair to reload them{damage}"
-        )
-        .into()),
-    }
+async fn show(model: &Model, table: &str, common: &Common) -> Result {
+    query(model, &format!("SELECT * FROM system.{table}"), QueryOptions::default(), common.format).await
+}
+
+fn switch(model: &Model, switch: Switch, outcome: &str) -> Result {
+    model.set(switch, None)?;
+    eprintln!("{}: {outcome}", model.name());
+    Ok(())
 }
 
 async fn run(Arguments { command, common }: Arguments) -> Result {
-    let format = common.format;
+    let (format, common) = (common.format, &common);
+    let watched = |reporter: &Reporter| reporter.watching(RefreshOptions::default());
     match command {
-        Command::Demo { folder } => demo::run(folder, &common).await,
-        Command::Refresh { model, choice, load, as_of, range, dry_run } => {
-            let (model, options) =
-                (open(&model, &common)?, RefreshOptions { load: load.into(), as_of, range, ..choice.into() });
-            if dry_run {
-                reports::print_steps(&model.dry_run(&options).await?, format)
-            } else {
-                refresh(&model, options, format).await
+        Command::Demo { folder } => demo::run(folder, common).await,
+        Command::Refresh(arguments) => arguments.run(common).await,
+        Command::Query { model, sql, running, timing, edition } => {
+            let model = common.published(&model)?.at(edition.into());
+            match sql {
+                Some(sql) => shell::timed(&model, &sql, running.into(), format, timing).await,
+                None => shell::run(&model, running.into(), format, timing).await,
             }
         }
-        Command::Query { model, sql, running, timing } => match sql {
-            Some(sql) => shell::timed(&open(&model, &common)?, &sql, running.into(), format, timing).await,
-            None => shell::run(&open(&model, &common)?, running.into(), format, timing).await,
-        },
-        Command::Partitions { model } => {
-            let model = open(&model, &common)?;
-            query(&model, "SELECT * FROM system.partitions", QueryOptions::default(), format).await
+        Command::Partitions { model, edition } => {
+            show(&common.published(&model)?.at(edition.into()), "partitions", common).await
         }
-        Command::History { model } => {
-            query(&open(&model, &common)?, "SELECT * FROM system.history", QueryOptions::default(), format).await
+        Command::Versions { model } => show(&common.published(&model)?, "versions", common).await,
+        Command::History(arguments) => arguments.run(common),
+        Command::Deps { model, name, mermaid } => {
+            reports::print_dependencies(common.working(&model)?.dependencies()?, name, mermaid, format)
         }
+        Command::Diff { model } => reports::print_changes(&common.working(&model)?.diff()?, format),
         Command::Verify { model, choice, repair } => {
-            verify(&open(&model, &common)?, repair, choice.into(), format).await
+            refresh::verify(&common.published(&model)?, repair, choice.into(), format).await
         }
         Command::Rollback { model, to } => {
-            let done =
-                open(&model, &common)?.rollback(to, &watched(&Reporter::new(), RefreshOptions::default())).await?;
-            format.print_batch(&reports::rollback(done)?)
+            let model = common.published(&model)?;
+            reports::print_rollback(model.rollback(to, &watched(&Reporter::new())).await?, &model, format)
         }
+        Command::Backup { model, folder, version } => {
+            let model = common.published(&model)?.at(version.map_or(Edition::Published, Edition::Version));
+            let version = model.backup(&folder, &watched(&Reporter::new())).await?;
+            eprintln!("copied version {version} of {} to {}", model.name(), folder.display());
+            Ok(())
+        }
+        Command::Restore { model, backup, version } => {
+            let (model, reporter) = (common.named(&model)?, Reporter::new());
+            let done = match (backup, version) {
+                (Some(folder), _) => model.restore(folder, &watched(&reporter)).await?,
+                (_, Some(_)) => model.rollback(version, &watched(&reporter)).await?,
+                _ if model.state()?.deleted.is_some() => {
+                    return switch(&model, Switch::Undelete, "restored; its schedules run again");
+                }
+                _ => return Err("the model is not deleted; give a backup's folder or --version to restore from".into()),
+            };
+            drop(reporter);
+            reports::print_rollback(done, &model, format)
+        }
+        Command::Checkout { model } => switch(
+            &common.published(&model)?,
+            Switch::CheckOut,
+            "checked out; until `checkin`, only drafts can be refreshed",
+        ),
+        Command::Checkin { model, force } => switch(
+            &common.published(&model)?,
+            Switch::CheckIn { force },
+            "checked in; a refresh now publishes the edits",
+        ),
+        Command::Pause { model } => switch(&common.published(&model)?, Switch::Pause, "its schedules are paused"),
+        Command::Resume { model } => switch(&common.published(&model)?, Switch::Resume, "its schedules run again"),
+        Command::Delete { model } => switch(
+            &common.published(&model)?,
+            Switch::Delete,
+            "deleted; its versions are kept, and `restore` brings it back",
+        ),
         Command::Bench { model, queries, running, clients, runs } => {
-            bench::run(&open(&model, &common)?, &queries, running.into(), clients.into(), runs as usize, format).await
+            bench::run(&common.published(&model)?, &queries, running.into(), clients.into(), runs as usize, format)
+                .await
         }
+        Command::Serve(arguments) => arguments.run(common).await,
+        Command::Accounts(command) => command.run(common),
     }
 }

@@ -1,20 +1,21 @@
 //! Results on standard output, as a table, CSV or JSON.
 
-use std::io::{BufWriter, Stdout, Write};
+use std::io::{BufWriter, IsTerminal, Stdout, Write};
 
-use arrow::array::{Array, RecordBatch};
-use arrow::datatypes::{FieldRef, SchemaRef};
-use arrow::json::writer::{EncoderOptions, make_encoder};
-use arrow::util::display::{ArrayFormatter, DurationFormat, FormatOptions};
-use comfy_table::{CellAlignment, Table};
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use comfy_table::{Cell, CellAlignment, Color, Table};
 use futures::StreamExt;
-use tidemill::Rows;
+use tidemill::{FileFormat, ResultWriter, Rows};
+use tidemill_storage::history::duration_band;
 
 use crate::Result;
 
 /// A longer result is printed as several tables, so that it need not be held whole.
 const TABLE_ROWS_MAX: usize = 10_000;
 const TABLE_STYLE: &str = "     -+ |          ";
+/// Green, yellow, orange and red, for the bands of a duration.
+const BAND_COLOURS: [u8; 4] = [34, 178, 208, 196];
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -23,168 +24,111 @@ pub enum Format {
     Json,
 }
 
-impl Format {
-    pub fn print_batch(self, batch: &RecordBatch) -> Result {
-        let mut printer = Printer::start(self, batch.schema())?;
-        printer.batch(batch)?;
-        printer.finish()
-    }
-
-    pub async fn print_rows(self, mut rows: Rows) -> Result {
-        let mut printer = Printer::start(self, rows.schema())?;
-        while let Some(batch) = rows.next().await {
-            printer.batch(&batch?)?;
-        }
-        printer.finish()
-    }
+enum Printer {
+    Table(Pages),
+    Other(ResultWriter<BufWriter<Stdout>>),
 }
 
-struct Printer {
-    format: Format,
+struct Pages {
     schema: SchemaRef,
-    out: BufWriter<Stdout>,
-    rows: usize,
-    /// The rows of the table that is not printed yet.
-    page: Vec<Vec<String>>,
+    /// The column whose durations are coloured.
+    timed: Option<usize>,
+    /// The rows that are not printed yet.
+    rows: Vec<Vec<Cell>>,
 }
 
-/// An empty text is quoted, which tells it from NULL.
-fn write_csv_field(out: &mut impl Write, text: &str) -> std::io::Result<()> {
-    if text.is_empty() || text.bytes().any(|byte| b",\"\r\n".contains(&byte)) {
-        write!(out, "\"{}\"", text.replace('"', "\"\""))
+fn has_colours() -> bool {
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty() && value != "0");
+    !is_set("NO_COLOR") && (is_set("CLICOLOR_FORCE") || std::io::stdout().is_terminal())
+}
+
+/// `text` in the colour of a duration.
+pub fn coloured(text: &str, seconds: f64) -> String {
+    if has_colours() {
+        format!("\x1b[38;5;{}m{text}\x1b[39m", BAND_COLOURS[duration_band(seconds)])
     } else {
-        out.write_all(text.as_bytes())
+        text.to_owned()
     }
 }
 
 /// Keeps stored text from steering the terminal.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.chars()
         .flat_map(|c| if c.is_control() && c != '\n' { c.escape_default().collect() } else { vec![c] })
         .collect()
 }
 
-impl Printer {
-    fn start(format: Format, schema: SchemaRef) -> Result<Self> {
-        let mut out = BufWriter::with_capacity(1 << 16, std::io::stdout());
-        if format == Format::Csv {
-            for (at, field) in schema.fields().iter().enumerate() {
-                out.write_all(if at == 0 { b"" } else { b"," })?;
-                write_csv_field(&mut out, field.name())?;
-            }
-            writeln!(out)?;
-        }
-        Ok(Self { format, schema, out, rows: 0, page: Vec::new() })
-    }
-
-    fn batch(&mut self, batch: &RecordBatch) -> Result {
-        let options = FormatOptions::new()
-            .with_display_error(false)
-            .with_null("NULL")
-            .with_duration_format(DurationFormat::Pretty);
-        let texts = batch
-            .columns()
-            .iter()
-            .map(|array| ArrayFormatter::try_new(array, &options))
-            .collect::<std::result::Result<Vec<_>, _>>()?;
-        match self.format {
-            Format::Csv => self.csv(batch, &texts)?,
-            Format::Json => self.json(batch, &texts)?,
-            Format::Table => {
-                for row in 0..batch.num_rows() {
-                    if self.page.len() == TABLE_ROWS_MAX {
-                        self.print_page()?;
-                    }
-                    self.page.push(
-                        texts
-                            .iter()
-                            .map(|text| Ok(printable(&text.value(row).try_to_string()?)))
-                            .collect::<Result<_>>()?,
-                    );
-                }
-            }
-        }
-        self.rows += batch.num_rows();
-        Ok(())
-    }
-
-    fn csv(&mut self, batch: &RecordBatch, texts: &[ArrayFormatter<'_>]) -> Result {
-        let (nulls, mut field): (Vec<_>, _) =
-            (batch.columns().iter().map(Array::logical_nulls).collect(), String::new());
-        for row in 0..batch.num_rows() {
-            for (at, (text, nulls)) in texts.iter().zip(&nulls).enumerate() {
-                self.out.write_all(if at == 0 { b"" } else { b"," })?;
-                if nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)) {
-                    field.clear();
-                    text.value(row).write(&mut field)?;
-                    write_csv_field(&mut self.out, &field)?;
-                }
-            }
-            self.out.write_all(b"\n")?;
-        }
-        Ok(())
-    }
-
-    fn json(&mut self, batch: &RecordBatch, texts: &[ArrayFormatter<'_>]) -> Result {
-        let (options, fields, mut line) =
-            (EncoderOptions::default().with_explicit_nulls(true), self.schema.fields(), Vec::new());
-        let mut encoders = fields
-            .iter()
-            .zip(batch.columns())
-            .map(|(field, array)| make_encoder(field, array, &options))
-            .collect::<std::result::Result<Vec<_>, _>>()?;
-        // Most parsers keep only one of two equal keys.
-        let key = |(at, field): (usize, &FieldRef)| match fields[..at]
-            .iter()
-            .filter(|other| other.name() == field.name())
-            .count()
-        {
-            0 => serde_json::to_string(field.name()),
-            earlier => serde_json::to_string(&format!("{}:{earlier}", field.name())),
+impl Format {
+    fn start(self, schema: SchemaRef, timed: Option<usize>) -> Result<Printer> {
+        let format = match self {
+            Self::Table => return Ok(Printer::Table(Pages { schema, timed, rows: Vec::new() })),
+            Self::Csv => FileFormat::Csv,
+            Self::Json => FileFormat::Json,
         };
-        let names = fields.iter().enumerate().map(key).collect::<std::result::Result<Vec<_>, _>>()?;
+        Ok(Printer::Other(ResultWriter::new(BufWriter::with_capacity(1 << 16, std::io::stdout()), format, &schema)?))
+    }
+
+    pub fn print_batch(self, batch: &RecordBatch) -> Result {
+        self.start(batch.schema(), None)?.print(batch)?.finish()
+    }
+
+    /// With the column `seconds` in colour.
+    pub fn print_timed(self, batch: &RecordBatch) -> Result {
+        self.start(batch.schema(), batch.schema().index_of("seconds").ok().filter(|_| has_colours()))?
+            .print(batch)?
+            .finish()
+    }
+
+    pub async fn print_rows(self, mut rows: Rows) -> Result {
+        let mut printer = self.start(rows.schema(), None)?;
+        while let Some(batch) = rows.next().await {
+            printer = printer.print(&batch?)?;
+        }
+        printer.finish()
+    }
+}
+
+impl Printer {
+    fn print(mut self, batch: &RecordBatch) -> Result<Self> {
+        match &mut self {
+            Self::Table(pages) => pages.add(batch)?,
+            Self::Other(writer) => writer.write(batch)?,
+        }
+        Ok(self)
+    }
+
+    fn finish(self) -> Result {
+        match self {
+            Self::Table(mut pages) => pages.print(),
+            Self::Other(writer) => writer.finish().map(drop),
+        }
+    }
+}
+
+impl Pages {
+    fn add(&mut self, batch: &RecordBatch) -> Result {
+        let texts = tidemill_sql::output::formatters(batch)?;
         for row in 0..batch.num_rows() {
-            line.clear();
-            line.extend(if self.rows + row == 0 { &b"[\n{"[..] } else { b",\n{" });
-            for (at, encoder) in encoders.iter_mut().enumerate() {
-                write!(line, "{}{}:", if at == 0 { "" } else { "," }, names[at])?;
-                if encoder.is_null(row) {
-                    line.extend(b"null");
-                    continue;
-                }
-                encoder.encode(row, &mut line);
-                // JSON has no NaN or infinity, and Arrow would pass them off as NULL.
-                if fields[at].data_type().is_floating() && line.ends_with(b"null") {
-                    line.truncate(line.len() - 4);
-                    write!(line, "\"{}\"", texts[at].value(row))?;
-                }
+            if self.rows.len() == TABLE_ROWS_MAX {
+                self.print()?;
             }
-            line.push(b'}');
-            self.out.write_all(&line)?;
+            let cells = texts.iter().enumerate().map(|(at, text)| {
+                let text = printable(&text.value(row).try_to_string()?);
+                let band = text.parse().ok().filter(|_| self.timed == Some(at)).map(duration_band);
+                Ok(band.iter().fold(Cell::new(text), |cell, band| cell.fg(Color::AnsiValue(BAND_COLOURS[*band]))))
+            });
+            self.rows.push(cells.collect::<Result<_>>()?);
         }
         Ok(())
     }
 
-    fn print_page(&mut self) -> Result {
-        let mut table = Table::new();
-        table
-            .load_preset(TABLE_STYLE)
-            .set_header(self.schema.fields().iter().map(|field| printable(field.name())))
-            .add_rows(self.page.drain(..));
-        for (column, _) in
-            table.column_iter_mut().zip(self.schema.fields()).filter(|(_, field)| field.data_type().is_numeric())
-        {
+    fn print(&mut self) -> Result {
+        let (mut table, fields) = (Table::new(), self.schema.fields());
+        table.load_preset(TABLE_STYLE).enforce_styling().set_header(fields.iter().map(|field| printable(field.name())));
+        table.add_rows(self.rows.drain(..));
+        for (column, _) in table.column_iter_mut().zip(fields).filter(|(_, field)| field.data_type().is_numeric()) {
             column.set_cell_alignment(CellAlignment::Right);
         }
-        Ok(writeln!(self.out, "{}", table.trim_fmt())?)
-    }
-
-    fn finish(mut self) -> Result {
-        match self.format {
-            Format::Table => self.print_page()?,
-            Format::Json => self.out.write_all(if self.rows == 0 { b"[]\n" } else { b"\n]\n" })?,
-            Format::Csv => {}
-        }
-        Ok(self.out.flush()?)
+        Ok(writeln!(std::io::stdout(), "{}", table.trim_fmt())?)
     }
 }

@@ -1,11 +1,14 @@
 //! Progress on standard error: a bar on a terminal, and warnings everywhere.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use indicatif::{HumanCount, ProgressBar, ProgressState, ProgressStyle};
-use tidemill::{Event, Progress};
+use tidemill::{Cancel, Event, Progress, RefreshOptions};
+
+/// What shells report for a process that Ctrl-C ended.
+pub const INTERRUPTED: u8 = 130;
 
 const TEMPLATE: &str = "{spinner} {prefix:.bold} {partitions} {human_pos} rows, {rate} rows/s, {elapsed}";
 const BAR_WIDTH: usize = 20;
@@ -37,17 +40,33 @@ impl Reporter {
         Self { bar, partitions }
     }
 
+    /// Options that show progress, and that Ctrl-C cancels. A second Ctrl-C ends the process, which is as safe.
+    pub fn watching(&self, options: RefreshOptions) -> RefreshOptions {
+        let cancel = Cancel::default();
+        let own = cancel.clone();
+        tokio::spawn(async move {
+            if tokio::signal::ctrl_c().await.is_ok() {
+                own.cancel();
+                drop(tokio::signal::ctrl_c().await);
+                std::process::exit(INTERRUPTED.into());
+            }
+        });
+        RefreshOptions { cancel, progress: Some(self.progress()), ..options }
+    }
+
     pub fn progress(&self) -> Progress {
         let (bar, partitions) = (self.bar.clone(), Arc::clone(&self.partitions));
+        let running = Mutex::new(Vec::new());
         Arc::new(move |event| match event {
             Event::Waiting => {
                 bar.suspend(|| eprintln!("another refresh of this model is running; waiting for it to finish"))
             }
             Event::Warning(warning) => bar.suspend(|| eprintln!("warning: {warning}")),
-            Event::Table(name) => {
-                partitions.iter().for_each(|count| count.store(0, Relaxed));
-                bar.set_prefix(name.to_owned());
-                bar.reset();
+            Event::Started(name) | Event::Finished(name) => {
+                let mut running = running.lock().unwrap_or_else(PoisonError::into_inner);
+                running.retain(|other| other != name);
+                running.extend((event == Event::Started(name)).then(|| name.to_owned()));
+                bar.set_prefix(running.join(", "));
             }
             Event::PartitionsLoaded(count) => _ = partitions[0].fetch_add(count, Relaxed),
             Event::PartitionsPlanned(count) => _ = partitions[1].fetch_add(count, Relaxed),

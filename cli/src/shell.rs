@@ -6,9 +6,10 @@ use std::time::Instant;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use tidemill::{Model, QueryOptions};
+use tidemill_model::syntax;
 
 use crate::output::Format;
-use crate::{Result, query, statements};
+use crate::{Result, query};
 
 pub async fn timed(model: &Model, sql: &str, options: QueryOptions, format: Format, shows_time: bool) -> Result {
     let started = Instant::now();
@@ -27,13 +28,13 @@ async fn run_input(model: &Model, options: QueryOptions, format: Format, shows_t
         pending += &format!("{}\n", line.trim_start_matches('\u{feff}'));
         if line.contains(';') {
             let complete;
-            (complete, pending) = statements::split(&pending);
+            (complete, pending) = syntax::split(&pending);
             for statement in complete {
                 timed(model, &statement, options, format, shows_time).await?;
             }
         }
     }
-    if statements::is_blank(&pending) { Ok(()) } else { timed(model, &pending, options, format, shows_time).await }
+    if syntax::is_blank(&pending) { Ok(()) } else { timed(model, &pending, options, format, shows_time).await }
 }
 
 pub async fn run(model: &Model, options: QueryOptions, format: Format, shows_time: bool) -> Result {
@@ -55,8 +56,8 @@ pub async fn run(model: &Model, options: QueryOptions, format: Format, shows_tim
             Err(ReadlineError::Eof) => return Ok(()),
             Err(error) => return Err(error.into()),
         }
-        let (complete, rest) = statements::split(&pending);
-        pending = if statements::is_blank(&rest) { String::new() } else { rest };
+        let (complete, rest) = syntax::split(&pending);
+        pending = if syntax::is_blank(&rest) { String::new() } else { rest };
         for statement in complete {
             editor.add_history_entry(format!("{};", statement.trim()))?;
             tokio::select! {

@@ -7,7 +7,9 @@ use arrow::datatypes::SchemaRef;
 use futures::StreamExt;
 use tidemill_storage::parallel::block_on;
 
-use crate::{QueryOptions, RefreshOptions, RefreshReport, Result, Rollback, Step, StoreOptions, Verification};
+use crate::{
+    Edition, Listed, QueryOptions, RefreshOptions, RefreshReport, Result, Rollback, Step, StoreOptions, Verification,
+};
 
 /// See [`crate::Store`].
 #[derive(Debug, Clone)]
@@ -28,6 +30,16 @@ impl Store {
     pub fn model(&self, file: impl AsRef<Path>) -> Result<Model> {
         self.0.model(file).map(Model)
     }
+
+    /// See [`crate::Store::published`].
+    pub fn published(&self, name: &str) -> Result<Model> {
+        self.0.published(name).map(Model)
+    }
+
+    /// See [`crate::Store::published_from`].
+    pub fn published_from(&self, file: impl AsRef<Path>) -> Result<Model> {
+        self.0.published_from(file).map(Model)
+    }
 }
 
 /// See [`crate::Model`].
@@ -35,9 +47,24 @@ impl Store {
 pub struct Model(crate::Model);
 
 impl Model {
-    /// The model's `name`.
-    pub fn name(&self) -> &str {
-        self.0.name()
+    /// See [`crate::Model::at`].
+    pub fn at(&self, edition: Edition) -> Self {
+        Self(self.0.at(edition))
+    }
+
+    /// See [`crate::Model::tables`].
+    pub fn tables(&self) -> Result<Vec<Listed>> {
+        block_on(self.0.tables())
+    }
+
+    /// See [`crate::Model::backup`].
+    pub fn backup(&self, folder: impl AsRef<Path>, options: &RefreshOptions) -> Result<u64> {
+        block_on(self.0.backup(folder, options))
+    }
+
+    /// See [`crate::Model::restore`].
+    pub fn restore(&self, folder: impl AsRef<Path>, options: &RefreshOptions) -> Result<Rollback> {
+        block_on(self.0.restore(folder, options))
     }
 
     /// See [`crate::Model::refresh`].
@@ -68,6 +95,24 @@ impl Model {
     /// See [`crate::Model::query_with`].
     pub fn query_with(&self, sql: &str, options: QueryOptions) -> Result<Rows> {
         block_on(self.0.query_with(sql, options)).map(Rows)
+    }
+}
+
+/// The methods that never wait are those of the asynchronous form.
+impl std::ops::Deref for Store {
+    type Target = crate::Store;
+
+    fn deref(&self) -> &crate::Store {
+        &self.0
+    }
+}
+
+/// The methods that never wait are those of the asynchronous form.
+impl std::ops::Deref for Model {
+    type Target = crate::Model;
+
+    fn deref(&self) -> &crate::Model {
+        &self.0
     }
 }
 

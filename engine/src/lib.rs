@@ -20,23 +20,38 @@
 
 #![warn(missing_docs)]
 
+mod access;
 pub mod blocking;
+mod dependencies;
 mod model;
+mod query;
 mod rows;
+pub mod service;
 mod store;
 mod threads;
 
+pub use access::{
+    Accounts, EVERY_MODEL, Grants, Identity, Right, Secrets, Token, UNATTENDED, User, Verifier, random_text,
+};
 pub use arrow;
-pub use model::{Model, Rollback};
+pub use dependencies::{Dependency, Part, mermaid};
+pub use model::{Model, Switch};
+pub use query::Edition;
 pub use rows::Rows;
 pub use store::{Store, StoreOptions};
 pub use tidemill_model::calendar::DateRange;
-pub use tidemill_model::{Cancel, Error, ErrorKind, Result};
+pub use tidemill_model::diff::Change;
+pub use tidemill_model::graph::Kind;
+pub use tidemill_model::parameter::{Parameter, bind};
+pub use tidemill_model::script::FileFormat;
+pub use tidemill_model::{Cancel, ColumnType, Configuration, Error, ErrorKind, Load, Result};
 pub use tidemill_refresh::{
-    Clock, Event, Finding, Load, Progress, RefreshOptions, RefreshReport, Status, Step, Verification,
+    Clock, Event, Finding, Progress, RefreshOptions, RefreshReport, Rollback, Status, Step, TableReport, Verification,
 };
-pub use tidemill_sql::QueryOptions;
-pub use tidemill_storage::history::TableReport;
+pub use tidemill_sql::output::ResultWriter;
+pub use tidemill_sql::{Listed, QueryOptions};
+pub use tidemill_storage::history::{Run, RunStatus, RunStep};
+pub use tidemill_storage::state::{Act, State};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/library.md")]

@@ -9,7 +9,7 @@ use futures::{FutureExt, SinkExt, Stream, StreamExt};
 use tidemill_model::{Error, Result};
 use tidemill_sql::Batches;
 
-use crate::threads;
+use crate::threads::Threads;
 
 /// Batches that a query may run ahead of its reader.
 const BUFFERED_BATCHES: usize = 4;
@@ -24,9 +24,12 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub(crate) async fn start(query: impl Future<Output = Result<Batches>> + Send + 'static) -> Result<Self> {
+    pub(crate) async fn start(
+        threads: &Threads,
+        query: impl Future<Output = Result<Batches>> + Send + 'static,
+    ) -> Result<Self> {
         let ((mut sender, batches), (planned, schema)) = (mpsc::channel(BUFFERED_BATCHES), oneshot::channel());
-        let task = threads::spawn(async move {
+        let task = threads.spawn(async move {
             let Batches { schema, mut stream } = query.await?;
             // Waking the reader once, for the first batch, is quicker than waking it for the schema too.
             let mut next = stream.next().await.transpose()?;

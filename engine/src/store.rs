@@ -1,11 +1,14 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tidemill_model::{Error, Result};
-use tidemill_refresh::Clock;
+use tidemill_model::{Error, Model as Definition, Result};
+use tidemill_refresh::{Clock, Refresher};
+use tidemill_sources::Context;
 use tidemill_sql::Resources;
 
-use crate::Model;
+use crate::model::read_file;
+use crate::threads::Threads;
+use crate::{Accounts, Model, Secrets};
 
 /// How a [`Store`] uses the machine.
 #[derive(Clone, Default)]
@@ -17,6 +20,8 @@ pub struct StoreOptions {
     pub query_threads: Option<usize>,
     /// By default, the system's clock.
     pub clock: Option<Clock>,
+    /// The key that secrets are sealed with. By default `$TIDEMILL_KEY_FILE`, or else `~/.config/tidemill/key`.
+    pub key_file: Option<PathBuf>,
 }
 
 /// A folder that holds models' versions. Any number of processes may have it open.
@@ -25,6 +30,12 @@ pub struct Store {
     pub(crate) root: PathBuf,
     pub(crate) resources: Resources,
     pub(crate) clock: Clock,
+    pub(crate) threads: Arc<Threads>,
+    key_file: Option<PathBuf>,
+}
+
+pub(crate) fn default_memory_bytes() -> usize {
+    (machine_memory_bytes() / 2).try_into().unwrap_or(usize::MAX)
 }
 
 fn machine_memory_bytes() -> u64 {
@@ -52,8 +63,7 @@ impl Store {
             }
             None => folder,
         };
-        let memory_bytes =
-            options.query_memory_bytes.unwrap_or_else(|| (machine_memory_bytes() / 2).try_into().unwrap_or(usize::MAX));
+        let memory_bytes = options.query_memory_bytes.unwrap_or_else(default_memory_bytes);
         #[allow(clippy::disallowed_methods, reason = "this is where the clock is passed in from")]
         let clock = options.clock.unwrap_or_else(|| Arc::new(chrono::Utc::now));
         Ok(Self {
@@ -63,6 +73,8 @@ impl Store {
                 options.query_threads.unwrap_or_else(tidemill_storage::parallel::cores).max(1),
             )?,
             clock,
+            threads: Threads::shared(),
+            key_file: options.key_file,
         })
     }
 
@@ -73,7 +85,52 @@ impl Store {
 
     /// Reads and checks a model file. Later edits to the file need another call.
     pub fn model(&self, file: impl AsRef<Path>) -> Result<Model> {
-        Model::open(self, file.as_ref())
+        let (text, folder) = read_file(file.as_ref())?;
+        let working = Definition::parse(&text, &file.as_ref().display().to_string())?;
+        Model::new(self, &working.name.clone(), Some(working), Some(folder))
+    }
+
+    /// The model of this name, by its published definition.
+    pub fn published(&self, name: &str) -> Result<Model> {
+        Model::new(self, name, None, None)
+    }
+
+    /// The model that a file names, by its published definition. So an edit that has broken the file does not matter.
+    pub fn published_from(&self, file: impl AsRef<Path>) -> Result<Model> {
+        let (text, folder) = read_file(file.as_ref())?;
+        match Definition::name_in(&text).filter(|name| self.names().is_ok_and(|names| names.contains(name))) {
+            Some(name) => Model::new(self, &name, None, Some(folder)),
+            None => Model::new(self, self.model(file)?.name(), None, Some(folder)),
+        }
+    }
+
+    /// The names of the models that have been refreshed here, or tried to be.
+    pub fn names(&self) -> Result<Vec<String>> {
+        tidemill_storage::Store::models(&self.root)
+    }
+
+    /// The users, tokens and grants of the store's servers.
+    pub fn accounts(&self) -> Accounts {
+        Accounts::new(tidemill_storage::Store::of_server(&self.root), Arc::clone(&self.clock))
+    }
+
+    /// The store's encrypted secrets.
+    pub fn secrets(&self) -> Secrets {
+        Secrets::new(tidemill_storage::Store::of_server(&self.root), self.key_file.clone())
+    }
+
+    pub(crate) fn files_of(&self, model: &str) -> tidemill_storage::Store {
+        tidemill_storage::Store::new(&self.root, model)
+    }
+
+    pub(crate) fn context(&self, base: PathBuf) -> Context {
+        let secrets = Arc::new(self.secrets());
+        Context { base, compile_filter: tidemill_sql::compile_filter, secrets, credentials: Default::default() }
+    }
+
+    pub(crate) fn refresher(&self, model: Arc<Definition>, seen: u64, folder: PathBuf) -> Refresher {
+        let (store, resources, clock) = (self.files_of(&model.name), self.resources.clone(), Arc::clone(&self.clock));
+        Refresher { model, seen, store, context: self.context(folder), resources, clock, queued_run: None }
     }
 }
 

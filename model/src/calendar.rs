@@ -98,7 +98,7 @@ impl fmt::Display for DateRange {
 }
 
 /// A number of periods, as in `"3 years"`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 pub struct Periods {
     pub count: i32,

@@ -1,201 +1,102 @@
 //! What a model file says. Every version stores its model in this form, so nothing here may hold a secret.
+//!
+//! The comments on the keys are also the descriptions in the JSON Schema.
 
 use std::time::Duration;
 
 use chrono_tz::Tz;
 use indexmap::IndexMap;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use crate::calendar::{Periods, count_and_unit};
-use crate::{ColumnType, suggestion};
+use crate::calendar::count_and_unit;
+use crate::{Configuration, Schedule, SourceDef, TableDef, suggestion};
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+/// A tidemill model.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Model {
+    /// The model's folder in the store, and its database on the server.
     pub name: String,
+    /// The zone of calendar periods, schedules and SQL.
     #[serde(default = "utc", deserialize_with = "zone")]
+    #[schemars(with = "String")]
     pub time_zone: Tz,
+    /// Mail addresses, user names and webhook URLs that the server tells of trouble.
     #[serde(default)]
     pub owners: Vec<String>,
-    pub sources: IndexMap<String, SourceDef>,
-    pub tables: IndexMap<String, TableDef>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct SourceDef {
-    pub url: String,
-    pub password: Option<Password>,
+    /// The owners are told when the last refresh is older than this.
+    pub stale_after: Option<Interval>,
+    /// The most reads at once, over all sources.
     pub max_parallel_reads: Option<usize>,
-    #[serde(default, deserialize_with = "optional_zone")]
-    pub time_zone: Option<Tz>,
-    pub timeout: Option<Interval>,
-    pub retries: Option<u32>,
-    pub on_incremental: Option<Apply>,
-    pub on_quick: Option<Apply>,
+    /// The most segments that are written, and derived tables that are computed, at once.
+    pub max_parallel_writes: Option<usize>,
+    /// An unreachable source keeps its old rows, with a warning.
+    #[serde(default)]
+    pub skip_offline_sources: bool,
+    /// Where rows come from.
+    #[serde(default)]
+    pub sources: IndexMap<String, SourceDef>,
+    /// Imported and derived tables.
+    pub tables: IndexMap<String, TableDef>,
+    /// Named queries, which are not stored.
+    #[serde(default)]
+    pub views: IndexMap<String, Sql>,
+    /// CREATE VIEW, CREATE FUNCTION and COPY … TO statements.
+    #[serde(default)]
+    pub scripts: IndexMap<String, Sql>,
+    /// Queries that fail the refresh if they return a row.
+    #[serde(default)]
+    pub checks: IndexMap<String, Sql>,
+    /// Named choices of what a refresh processes.
+    #[serde(default)]
+    pub configurations: IndexMap<String, Configuration>,
+    /// When the server refreshes.
+    #[serde(default)]
+    pub schedules: IndexMap<String, Schedule>,
 }
 
-impl SourceDef {
-    /// How long the source may stay silent.
-    pub fn timeout(&self) -> Duration {
-        Duration::from_secs(self.timeout.map_or(600, |timeout| timeout.seconds))
-    }
-
-    pub fn retries(&self) -> u32 {
-        self.retries.unwrap_or(3)
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum SourceKind {
-    Postgres,
-    Sqlite,
-    Files,
-}
-
-impl SourceKind {
-    /// The connector that a URL asks for. The message never repeats the URL, which may hold a password.
-    pub fn of(url: &str) -> Result<Self, String> {
-        match url.split_once("://").map(|(scheme, _)| scheme) {
-            _ if url.starts_with("sqlite:") => Ok(Self::Sqlite),
-            Some("postgres" | "postgresql") => Ok(Self::Postgres),
-            None if url.contains("password=") || url.contains("host=") => {
-                Err("write the connection as a URL, like postgres://USER@HOST/DATABASE".to_owned())
-            }
-            Some("file") | None => Ok(Self::Files),
-            Some(scheme) => {
-                Err(format!("`{scheme}://` sources are not supported; use postgres://, sqlite:PATH or a folder"))
-            }
-        }
-    }
-}
-
-/// Where a password is kept.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Password {
-    Env(String),
-    File(String),
-}
-
-impl<'de> Deserialize<'de> for Password {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        // Serde's own message would quote a literal password.
-        let entries = IndexMap::<String, String>::deserialize(deserializer).unwrap_or_default();
-        match entries.first().filter(|_| entries.len() == 1) {
-            Some((place, name)) if place == "env" => Ok(Self::Env(name.clone())),
-            Some((place, path)) if place == "file" => Ok(Self::File(path.clone())),
-            _ => Err(de::Error::custom(
-                "a password may not stand in the model file; write password = { env = \"NAME\" } or { file = \"PATH\" }",
-            )),
-        }
-    }
-}
-
-/// What a watermark load does with the rows that it reads.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Apply {
-    AddAndUpdate,
-    AddOnly,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum TableMode {
-    #[default]
-    Import,
-    Direct,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+/// A view, script or check.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct TableDef {
-    pub source: String,
-    pub from: Option<String>,
-    pub query: Option<String>,
-    pub key: Option<Vec<String>>,
-    #[serde(default)]
-    pub tags: Vec<String>,
-    pub columns: Option<Vec<String>>,
-    pub filter: Option<String>,
-    #[serde(default)]
-    pub types: IndexMap<String, ColumnType>,
-    #[serde(default)]
-    pub mode: TableMode,
-    pub incremental: Option<Incremental>,
-    pub watermark: Option<String>,
-    pub lookback: Option<Interval>,
-    pub on_incremental: Option<Apply>,
-    pub on_quick: Option<Apply>,
-    pub delimiter: Option<char>,
-    pub decimal_mark: Option<char>,
-    pub date_order: Option<DateOrder>,
-    pub encoding: Option<String>,
-    pub skip_rows: Option<usize>,
+pub struct Sql {
+    /// SQL over the model's tables and views.
+    pub sql: String,
 }
 
-impl TableDef {
-    /// Whether `columns` names the column, or is not given.
-    pub fn keeps_column(&self, name: &str) -> bool {
-        self.columns.as_ref().is_none_or(|names| names.iter().any(|kept| kept.eq_ignore_ascii_case(name)))
+impl Model {
+    /// Whether the two differ at most in keys that no stored row and no answer depends on.
+    pub fn differs_only_in_scheduling(&self, other: &Self) -> bool {
+        let Self { owners, stale_after, configurations, schedules, .. } = other.clone();
+        Self { owners, stale_after, configurations, schedules, ..self.clone() } == *other
     }
 
-    /// Whether queries read some or all of the table's rows from the source.
-    pub fn has_live_rows(&self) -> bool {
-        self.mode == TableMode::Direct || self.incremental.as_ref().is_some_and(|policy| policy.real_time)
-    }
-
-    /// How long after it was read a range of the watermark is checked again.
-    pub fn lookback(&self) -> Duration {
-        Duration::from_secs(self.lookback.map_or(86_400, |lookback| lookback.seconds))
+    /// The model file's JSON Schema.
+    pub fn json_schema() -> serde_json::Value {
+        let settings = schemars::generate::SchemaSettings::draft07();
+        settings.into_generator().into_root_schema_for::<Self>().to_value()
     }
 }
 
-/// How to read a date such as 03/04/2025.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum DateOrder {
-    Dmy,
-    Mdy,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum ArchiveDeletes {
-    #[default]
-    Keep,
-    Follow,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Incremental {
-    pub column: String,
-    pub archive: Periods,
-    pub refresh: Periods,
-    pub detect_changes: Option<String>,
-    pub poll: Option<String>,
-    #[serde(default)]
-    pub archive_deletes: ArchiveDeletes,
-    #[serde(default)]
-    pub complete_periods_only: bool,
-    #[serde(default)]
-    pub real_time: bool,
-}
-
-/// A length of time, as in `"30 seconds"`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// A length of time, as in "30 seconds", "10 minutes", "2 hours" or "1 day".
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 pub struct Interval {
     pub seconds: u64,
 }
 
+impl Interval {
+    pub fn duration(self) -> Duration {
+        Duration::from_secs(self.seconds)
+    }
+}
+
+const UNITS: [(&str, u64); 4] = [("second", 1), ("minute", 60), ("hour", 3600), ("day", 86_400)];
+
 impl TryFrom<String> for Interval {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        const UNITS: [(&str, u64); 4] = [("second", 1), ("minute", 60), ("hour", 3600), ("day", 86_400)];
         let seconds = count_and_unit(&text)
             .and_then(|(count, unit)| Some(u64::from(count) * UNITS.iter().find(|(name, _)| *name == unit)?.1))
             .filter(|seconds| *seconds <= 36_600 * 86_400);
@@ -206,8 +107,9 @@ impl TryFrom<String> for Interval {
 }
 
 impl From<Interval> for String {
-    fn from(interval: Interval) -> Self {
-        format!("{} seconds", interval.seconds)
+    fn from(Interval { seconds }: Interval) -> Self {
+        let (unit, length) = UNITS.into_iter().rfind(|(_, length)| seconds % length == 0).unwrap_or(UNITS[0]);
+        format!("{} {unit}{}", seconds / length, if seconds == length { "" } else { "s" })
     }
 }
 
@@ -219,7 +121,7 @@ fn zone<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Tz, D::Error> {
     Ok(optional_zone(deserializer)?.unwrap_or(Tz::UTC))
 }
 
-fn optional_zone<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Tz>, D::Error> {
+pub(crate) fn optional_zone<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Tz>, D::Error> {
     let Some(name) = Option::<String>::deserialize(deserializer)? else { return Ok(None) };
     name.parse().map(Some).map_err(|_| {
         let hint = suggestion(&name, chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name()));

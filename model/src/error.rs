@@ -14,12 +14,26 @@ pub enum ErrorKind {
     Outgrown,
     /// The source is out of reach for now: try again later.
     Unavailable,
+    /// The source's file or folder is not there.
+    Offline,
     /// The source stopped answering within its `timeout`.
     Stalled,
     /// Archived rows would be lost: decide whether to discard them.
     WouldLoseArchive,
     /// Another writer committed first: run again.
     Conflict,
+    /// The definition was replaced or checked out while the refresh ran, so nothing was published.
+    Discarded,
+    /// A check returned rows: fix the data or the check.
+    CheckFailed,
+    /// The password or token is wrong or has expired: log in again.
+    Unauthenticated,
+    /// The user may not do this, or this server does not: ask an administrator.
+    Denied,
+    /// There is no such model, run or user.
+    NotFound,
+    /// A limit on what may run at once was reached: try again later.
+    Busy,
     /// A stored file is damaged: repair or roll back.
     Damaged,
     /// The operating system refused a read or write.
@@ -36,6 +50,7 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    is_echo: bool,
 }
 
 /// The result of anything in tidemill that can fail.
@@ -44,12 +59,17 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 impl Error {
     /// An error of the given kind.
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), is_echo: kind == ErrorKind::Cancelled }
     }
 
     #[doc(hidden)]
     pub fn model(message: impl Display) -> Self {
         Self::new(ErrorKind::Model, message)
+    }
+
+    #[doc(hidden)]
+    pub fn denied(message: impl Display) -> Self {
+        Self::new(ErrorKind::Denied, message)
     }
 
     #[doc(hidden)]
@@ -78,9 +98,21 @@ impl Error {
         self.kind
     }
 
+    /// A copy for other work that fails because of this.
+    #[doc(hidden)]
+    pub fn echo(&self) -> Self {
+        Self { is_echo: true, ..self.clone() }
+    }
+
+    /// Whether the cause lies in other work, whose own error says more.
+    #[doc(hidden)]
+    pub fn is_echo(&self) -> bool {
+        self.is_echo
+    }
+
     /// Puts the place in front of the message.
     pub fn within(self, place: impl Display) -> Self {
-        Self { kind: self.kind, message: format!("{place}: {}", self.message) }
+        Self { message: format!("{place}: {}", self.message), ..self }
     }
 }
 

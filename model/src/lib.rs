@@ -1,20 +1,29 @@
-//! The model file, the calendar and the rolling window's plan. Pure: nothing here does I/O or reads a clock.
+//! The model file, its graph, the calendar and the rolling window's plan. Pure: nothing here does I/O or reads a clock.
 
 pub mod calendar;
 mod cancel;
 mod definition;
+pub mod diff;
 mod error;
+pub mod graph;
+pub mod parameter;
 mod parse;
 pub mod range_query;
+mod schedule;
+pub mod script;
+mod source;
+pub mod syntax;
+mod table;
 mod types;
 mod validate;
 pub mod window;
 pub mod zone;
 
 pub use cancel::Cancel;
-pub use definition::{
-    Apply, ArchiveDeletes, DateOrder, Incremental, Interval, Model, Password, SourceDef, SourceKind, TableDef,
-    TableMode,
-};
+pub use definition::{Interval, Model, Sql};
 pub use error::{Error, ErrorKind, Result, suggestion};
+pub use schedule::{Configuration, Load, Schedule};
+pub use source::{Credentials, Password, SourceDef, SourceKind};
+pub use table::{Apply, ArchiveDeletes, DateOrder, Incremental, Lookup, TableDef, TableMode};
 pub use types::{Column, ColumnType, find_column};
+pub use validate::{Fault, check_name};

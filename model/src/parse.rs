@@ -2,7 +2,7 @@
 
 use toml::de::{DeTable, DeValue};
 
-use crate::{Error, Model, Result, suggestion, validate};
+use crate::{Error, Model, Result, suggestion};
 
 impl Model {
     /// Parses and checks a model file. `origin` names the file in errors.
@@ -11,8 +11,15 @@ impl Model {
         let model: Self = toml::from_str(text).map_err(|error| {
             located(text, origin, error.span().map_or(0, |span| span.start), &with_suggestion(error.message()))
         })?;
-        validate::check(&model).map_err(|fault| located(text, origin, offset_of(text, &fault.path), &fault.message))?;
+        model.check().map_err(|fault| located(text, origin, offset_of(text, &fault.path), &fault.message))?;
         Ok(model)
+    }
+
+    /// The `name` of a model file, however broken the rest of it is.
+    pub fn name_in(text: &str) -> Option<String> {
+        let line = text.trim_start_matches('\u{feff}').lines().take_while(|line| !line.trim_start().starts_with('['));
+        line.filter_map(|line| line.parse::<toml::Table>().ok())
+            .find_map(|keys| Some(keys.get("name")?.as_str()?.to_owned()))
     }
 }
 
@@ -74,6 +81,28 @@ mod tests {
             (error("", "types = { a = 'txt' }"), "line 7: unknown type `txt`: did you mean `text`?"),
             (error("", "query = 'SELECT 1'"), "line 7: table `sales`: give either `from` or `query`"),
             (error("time_zone = 'Europe/Berln'\n", ""), "line 4: unknown time zone `Europe/Berln`: did you mean"),
+            (
+                error("", "[tables.a]\nsql = 'SELECT * FROM b'\n[views.b]\nsql = 'SELECT * FROM A'"),
+                "line 8: table `a`: these tables use each other in a cycle: a -> b -> a",
+            ),
+            (
+                error("", "[tables.a]\nsql = 'SELECT * FROM sale'"),
+                "line 8: table `a`: there is no table or view `sale`: did you mean `sales`?",
+            ),
+            (
+                error("", "[tables.a]\nsql = 'SELECT 1'\nwatermark = 'x'"),
+                "line 9: table `a`: `watermark` is for tables that are read",
+            ),
+            (error("", "calculated = { a = 'b + 1', b = 'a' }"), "columns use each other in a cycle: a -> b -> a"),
+            (error("", "[scripts.s]\nsql = 'DROP TABLE sales'"), "line 8: script `s`: a script may hold"),
+            (error("", "[scripts.s]\nsql = 'CREATE FUNCTION f(a int) RETURN f(a)'"), "cycle: f -> f"),
+            (error("", "[schedules.s]\ncron = '61 * * * *'"), "line 8: schedule `s`: `cron`"),
+            (error("", "[schedules.s]\ncron = '0 0 30 2 *'"), "it never fires"),
+            (
+                error("", "[schedules.s]\ncron = '@daily'\ntags = ['x']"),
+                "line 9: schedule `s`: the model has no tag `x`",
+            ),
+            (error("", "[schedules.s]\ncron = '@daily'\nskip_loaded = true"), "line 9: unknown key `skip_loaded`"),
             (window("archive = '3 weeks'"), "line 9: `3 weeks` is not a number of days"),
             (window("archive = '90 days'\nrefresh = '1 month'"), "line 9: table `sales`: `archive` must count"),
             (window("archive = '1 year'\nrefresh = '1 day'\ndetect_changes = 'D'"), "line 11: table `sales`: `detect"),

@@ -29,28 +29,20 @@ type Pieces = Vec<(Piece, Range<usize>)>;
 fn pieces(text: &str) -> Result<Pieces, String> {
     let tokens =
         Tokenizer::new(&PostgreSqlDialect {}, text).tokenize_with_location().map_err(|error| error.to_string())?;
-    let mut chars = text.char_indices().peekable();
-    let (mut line, mut column, mut start) = (1, 1, 0);
     let mut pieces = Pieces::new();
-    for token in tokens {
-        while (line, column) < (token.span.end.line, token.span.end.column) {
-            let Some((_, c)) = chars.next() else { break };
-            (line, column) = if c == '\n' { (line + 1, 1) } else { (line, column + 1) };
-        }
-        let end = chars.peek().map_or(text.len(), |(offset, _)| *offset);
+    for (token, Range { start, end }) in crate::syntax::placed(text, &tokens) {
         let after_colon = matches!(pieces.last(), Some((Piece::Other(Token::Colon), colon)) if colon.end == start);
         let bound = [("RangeStart", Piece::Start), ("RangeEnd", Piece::End)]
             .into_iter()
             .find(|(name, _)| after_colon && text[start..end].eq_ignore_ascii_case(name));
-        match (bound, token.token) {
+        match (bound, token) {
             (Some((_, piece)), _) => {
                 pieces.pop();
                 pieces.push((piece, start - 1..end));
             }
             (None, Token::Whitespace(_)) => {}
-            (None, other) => pieces.push((Piece::Other(other), start..end)),
+            (None, other) => pieces.push((Piece::Other(other.clone()), start..end)),
         }
-        start = end;
     }
     while pieces.pop_if(|(piece, _)| *piece == Piece::Other(Token::SemiColon)).is_some() {}
     if pieces.iter().any(|(piece, _)| *piece == Piece::Other(Token::SemiColon)) {

@@ -5,8 +5,9 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Result, suggestion};
 
 /// The types that tidemill stores. Times and timestamps count microseconds.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(try_from = "String", into = "String")]
+#[allow(missing_docs, reason = "each is the SQL type of its name")]
 pub enum ColumnType {
     Boolean,
     SmallInt,

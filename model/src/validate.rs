@@ -1,33 +1,61 @@
 //! The rules of a model file that span several keys.
 
+use crate::graph::{self, Graph};
 use crate::range_query::RangeQuery;
-use crate::{Incremental, Model, SourceDef, SourceKind, TableDef, TableMode, suggestion};
+use crate::{
+    Configuration, Error, Incremental, Model, Schedule, SourceDef, SourceKind, TableDef, TableMode, suggestion,
+};
 
-pub(crate) struct Fault {
+const PARALLEL_MAX: usize = 256;
+/// Each is one more level of a plan.
+const ADDED_COLUMNS_MAX: usize = 200;
+
+/// What is wrong with a model, and where.
+#[derive(Debug)]
+pub struct Fault {
     /// The keys that lead to the line at fault.
     pub path: Vec<String>,
     pub message: String,
 }
 
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        Self::model(fault.message)
+    }
+}
+
 type Checked = Result<(), Fault>;
 
-fn require(holds: bool, key: &str, message: impl Into<String>) -> Checked {
+pub(crate) fn require(holds: bool, key: &str, message: impl Into<String>) -> Checked {
     if holds { Ok(()) } else { Err(fault(key, message.into())) }
 }
 
-fn fault(key: &str, message: String) -> Fault {
+pub(crate) fn fault(key: &str, message: String) -> Fault {
     Fault { path: key.split('.').map(str::to_owned).collect(), message }
 }
 
-fn inside(kind: &str, name: &str, checked: Checked) -> Checked {
+pub(crate) fn inside<T>(kind: &str, name: &str, checked: Result<T, Fault>) -> Result<T, Fault> {
     checked.map_err(|Fault { path, message }| Fault {
         path: [format!("{kind}s"), name.to_owned()].into_iter().chain(path).collect(),
         message: format!("{kind} `{name}`: {message}"),
     })
 }
 
-pub(crate) fn check(model: &Model) -> Checked {
-    let name = &model.name;
+/// Fails unless each of `wanted`, which `key` gives, is one of the model's `known` things.
+fn known<'a>(
+    what: &str,
+    key: &str,
+    wanted: impl IntoIterator<Item = &'a String>,
+    known: impl Iterator<Item = &'a String> + Clone,
+) -> Checked {
+    wanted.into_iter().find(|name| !known.clone().any(|own| own == *name)).map_or(Ok(()), |unknown| {
+        let hint = suggestion(unknown, known.map(String::as_str).collect::<indexmap::IndexSet<_>>());
+        Err(fault(key, format!("the model has no {what} `{unknown}`: {hint}")))
+    })
+}
+
+/// A model's name is also that of its folder.
+pub fn check_name(name: &str) -> Checked {
     let is_folder_name = (1..=100).contains(&name.len())
         && name.chars().all(|c| c.is_alphanumeric() || " _-.".contains(c))
         && !name.starts_with(['.', ' ']);
@@ -35,18 +63,106 @@ pub(crate) fn check(model: &Model) -> Checked {
         is_folder_name,
         "name",
         "`name` must be 1 to 100 letters, digits, spaces, `_`, `-` or `.`, and start with neither `.` nor a space",
-    )?;
-    require(!model.tables.is_empty(), "tables", "a model needs a table; add a [tables.NAME] section")?;
-    for (name, source) in &model.sources {
-        inside("source", name, check_source(source))?;
+    )
+}
+
+impl Model {
+    /// Checks the rules that span several keys.
+    pub fn check(&self) -> Result<Graph, Fault> {
+        check_name(&self.name)?;
+        require(!self.tables.is_empty(), "tables", "a model needs a table; add a [tables.NAME] section")?;
+        check_limits(self.max_parallel_reads, self.max_parallel_writes)?;
+        self.sources.iter().try_for_each(|(name, source)| inside("source", name, check_source(source)))?;
+        self.tables.iter().try_for_each(|(name, table)| inside("table", name, check_table(self, table)))?;
+        for (name, configuration) in &self.configurations {
+            inside("configuration", name, self.check_choice(configuration))?;
+        }
+        self.schedules
+            .iter()
+            .try_for_each(|(name, schedule)| inside("schedule", name, check_schedule(self, schedule)))?;
+        let graph = Graph::of(self)?;
+        self.tables.iter().try_for_each(|(name, table)| inside("table", name, check_lookups(self, &graph, table)))?;
+        Ok(graph)
     }
-    let mut seen = std::collections::HashSet::new();
-    for (name, table) in &model.tables {
-        let distinct = !name.is_empty() && seen.insert(name.to_ascii_lowercase());
-        inside("table", name, require(distinct, "", "a table's name must differ from the others by more than case"))?;
-        inside("table", name, check_table(model, table))?;
+
+    /// `own` with the choices of the configuration `named` added.
+    pub fn choice(&self, own: Configuration, named: Option<&String>) -> Result<Configuration, Fault> {
+        known("configuration", "configuration", named, self.configurations.keys())?;
+        let choice = named.iter().fold(own, |own, name| own.adding(&self.configurations[*name]));
+        self.check_choice(&choice).map(|()| choice)
+    }
+
+    fn check_choice(&self, choice: &Configuration) -> Checked {
+        known("table", "tables", &choice.tables, self.tables.keys())?;
+        known("tag", "tags", &choice.tags, self.tables.values().flat_map(|table| &table.tags))?;
+        known("source", "sources", &choice.sources, self.sources.keys())?;
+        known("script", "scripts", &choice.scripts, self.scripts.keys())?;
+        require(
+            !(choice.transform_only && choice.load_only),
+            "load_only",
+            "a run cannot be both transform-only and load-only",
+        )?;
+        require(choice.scripts.is_empty() || !choice.load_only, "load_only", "a load-only run runs no scripts")?;
+        require(
+            choice.companies.is_empty() || self.tables.values().any(|table| table.company_column.is_some()),
+            "companies",
+            "a refresh by company needs a table with a `company_column`",
+        )?;
+        check_limits(choice.max_parallel_reads, choice.max_parallel_writes)
+    }
+}
+
+fn check_limits(reads: Option<usize>, writes: Option<usize>) -> Checked {
+    [("max_parallel_reads", reads), ("max_parallel_writes", writes)].into_iter().try_for_each(|(key, limit)| {
+        require(
+            limit.is_none_or(|n| (1..=PARALLEL_MAX).contains(&n)),
+            key,
+            format!("`{key}` must be from 1 to {PARALLEL_MAX}"),
+        )
+    })
+}
+
+fn check_schedule(model: &Model, schedule: &Schedule) -> Checked {
+    schedule
+        .next(model.time_zone, chrono::DateTime::UNIX_EPOCH)
+        .map_err(|message| fault("cron", format!("`cron`: {message}")))?;
+    known("source", "credentials", schedule.credentials.keys(), model.sources.keys())?;
+    model.choice(schedule.into(), schedule.configuration.as_ref()).map(drop)
+}
+
+fn check_lookups(model: &Model, graph: &Graph, table: &TableDef) -> Checked {
+    for (name, lookup) in &table.lookups {
+        require(
+            !lookup.on.is_empty() && lookup.on.len() == lookup.to().len(),
+            "lookups",
+            format!("lookup `{name}`: `on` must name a column, and `to` as many as `on`"),
+        )?;
+        let views = graph
+            .reach(graph.relation(&lookup.table), |node| node.uses.iter().filter(|_| node.kind == graph::Kind::View));
+        let is_live = |at: &usize| model.tables.get(&graph.nodes[*at].name).is_some_and(TableDef::has_live_rows);
+        require(
+            !views.iter().any(is_live),
+            "lookups",
+            format!(
+                "lookup `{name}`: `{}` has live rows, so no refresh can prove that one of them matches; use a view with a join",
+                lookup.table
+            ),
+        )?;
     }
     Ok(())
+}
+
+fn check_derived(table: &TableDef) -> Checked {
+    let TableDef { sql, key, tags, incremental, before, after, .. } = table.clone();
+    let incremental =
+        incremental.map(|policy| Incremental { detect_changes: None, poll: None, real_time: false, ..policy });
+    let allowed = TableDef { sql, key, tags, incremental, before, after, ..TableDef::default() };
+    match crate::diff::first_differing_key(&allowed.with_added_columns_of(table), table) {
+        Some(key) => {
+            Err(fault(&key, format!("`{key}` is for tables that are read from a source, and this one has `sql`")))
+        }
+        None => table.incremental.as_ref().map_or(Ok(()), check_policy),
+    }
 }
 
 fn check_source(source: &SourceDef) -> Checked {
@@ -77,6 +193,18 @@ fn holds_literal_password(url: &str) -> bool {
 }
 
 fn check_table(model: &Model, table: &TableDef) -> Checked {
+    known("script", "before", &table.before, model.scripts.keys())?;
+    known("script", "after", &table.after, model.scripts.keys())?;
+    require(
+        table.calculated.len() + table.lookups.len() <= ADDED_COLUMNS_MAX,
+        "calculated",
+        format!("a table may have {ADDED_COLUMNS_MAX} calculated columns and lookups"),
+    )?;
+    graph::added_columns(table)?;
+    if table.is_derived() {
+        return check_derived(table);
+    }
+    require(!table.source.is_empty(), "", "the key `source` is missing; add it, or give `sql` for a derived table")?;
     let Some(source) = model.sources.get(&table.source) else {
         let hint = suggestion(&table.source, model.sources.keys().map(String::as_str));
         return Err(fault("source", format!("there is no source `{}`: {hint}", table.source)));

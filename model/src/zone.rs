@@ -74,8 +74,9 @@ pub fn day_start(day: NaiveDate, kind: &ColumnType, zone: Tz) -> i64 {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use chrono_tz::Europe::Berlin;
+
+    use super::*;
 
     fn micros(text: &str) -> i64 {
         text.parse::<NaiveDateTime>().unwrap().and_utc().timestamp_micros()

@@ -1,13 +1,10 @@
-//! Keeps a partition's segments few and full, and its stored types and key those of the table.
+//! Keeps a partition's segments few and full.
 
-use tidemill_model::Result;
+use tidemill_model::{Cancel, Result};
 use tidemill_storage::manifest::{Segment, Table};
-use tidemill_storage::parallel;
+use tidemill_storage::{Writer, parallel};
 
-use crate::ranges::Router;
-use crate::stored::Stored;
-use crate::table::Work;
-use crate::write::SegmentWriter;
+use crate::stored::Reshape;
 
 /// A segment this large is not worth merging.
 const FULL_ROWS: u64 = 128 << 10;
@@ -43,46 +40,29 @@ fn choose(segments: &[Segment]) -> (Vec<Segment>, Vec<Segment>) {
         .partition(|segment| !is_worn(segment) && (!is_small(segment) || Some(segment.live_rows()) > merge_up_to))
 }
 
-impl Work<'_> {
-    /// Writes the live rows of `segments` anew, with the table's key.
-    fn rewrite(&self, segments: &[Segment], stored: &Stored) -> Result<Vec<Segment>> {
-        let router = Router::single(self.sort_column);
-        let mut writer = SegmentWriter::new(self.writer, &self.relation.key, &router);
-        for segment in segments {
-            stored.scan(segment, &stored.all_columns(), None, |batch, _| writer.push(batch))?;
-        }
-        Ok(writer.finish()?.into_iter().map(|(_, segment)| segment).collect())
+/// Compacts the partitions that differ from those of `previous`.
+pub(crate) fn compact(
+    table: &mut Table,
+    previous: Option<&Table>,
+    writer: &Writer,
+    sort_column: Option<usize>,
+    cancel: &Cancel,
+) -> Result<()> {
+    let changed = table
+        .partitions
+        .iter()
+        .enumerate()
+        .filter(|(_, partition)| previous.is_none_or(|previous| previous.differs_in(partition)));
+    let chosen: Vec<_> = changed
+        .map(|(at, partition)| (at, choose(&partition.segments)))
+        .filter(|(_, (_, worn))| !worn.is_empty())
+        .collect();
+    let (threads, reshape) = (parallel::cores().min(THREADS_MAX), Reshape::new(&writer.files, table, &table.columns));
+    let rewritten = parallel::map(&chosen, threads, cancel, |(_, (_, worn)), _| {
+        reshape.rewrite(worn, writer, &table.key, sort_column)
+    })?;
+    for ((at, (kept, _)), new) in chosen.into_iter().zip(rewritten) {
+        table.partitions[at].segments = [kept, new].concat();
     }
-
-    /// Compacts the partitions that this refresh changed.
-    pub fn compact(&mut self) -> Result<()> {
-        let partitions = self.table.partitions.iter().enumerate().filter(|(_, partition)| self.has_changed(partition));
-        let chosen: Vec<_> = partitions
-            .map(|(at, partition)| (at, choose(&partition.segments)))
-            .filter(|(_, (_, worn))| !worn.is_empty())
-            .collect();
-        let threads = parallel::cores().min(THREADS_MAX);
-        let rewritten = parallel::map(&chosen, threads, &self.options.cancel, |(_, (_, worn)), _| {
-            self.rewrite(worn, &self.stored)
-        })?;
-        for ((at, (kept, _)), new) in chosen.into_iter().zip(rewritten) {
-            self.table.partitions[at].segments = [kept, new].concat();
-        }
-        Ok(())
-    }
-
-    /// `base` with the columns and the key that the table has now.
-    pub fn conformed(&self, base: &Table) -> Result<Table> {
-        let mut table = Table { columns: self.table.columns.clone(), key: self.table.key.clone(), ..base.clone() };
-        let stored = Stored::new(&self.writer.files, &base.columns)
-            .cast_to(&table.columns, table.source_zone.unwrap_or(table.model_zone));
-        if stored.schema != self.stored.schema || base.key != table.key {
-            for partition in &mut table.partitions {
-                self.options.cancel.check()?;
-                partition.segments = self.rewrite(&partition.segments, &stored)?;
-                partition.proof = None;
-            }
-        }
-        Ok(table)
-    }
+    Ok(())
 }

@@ -21,7 +21,7 @@ impl Work<'_> {
         self.axis.as_ref().map_or_else(|| Router::single(self.sort_column), |axis| Router::new(axis, &spans))
     }
 
-    fn touch(&mut self, partition: usize) -> &mut Vec<Segment> {
+    pub fn touch(&mut self, partition: usize) -> &mut Vec<Segment> {
         let partition = &mut self.table.partitions[partition];
         partition.proof = None;
         partition.refreshed_at = self.now;
@@ -40,11 +40,8 @@ impl Work<'_> {
     pub fn delete(&mut self, places: &[Place]) -> Result<()> {
         for run in places.chunk_by(|a, b| (a.partition, a.segment) == (b.partition, b.segment)) {
             let Place { partition, segment, .. } = run[0];
-            let mut rows = self.stored.reader(&self.table.partitions[partition].segments[segment]).deleted()?.to_vec();
-            rows.extend(run.iter().map(|place| place.row));
-            rows.sort_unstable();
-            let deleted = self.writer.keep_deleted(rows)?;
-            self.touch(partition)[segment].deleted = Some(deleted);
+            let (stored, writer) = (self.stored.clone(), self.writer);
+            stored.delete(&mut self.touch(partition)[segment], run.iter().map(|place| place.row).collect(), writer)?;
         }
         Ok(())
     }
@@ -105,9 +102,14 @@ impl Work<'_> {
             batches.push(batch);
             Ok(())
         })?;
-        let staged = staging.finish()?;
-        let mut left_out = self.upsert(batches, apply)?;
-        for (_, segment) in staged {
+        let staged = staging.finish()?.into_iter().map(|(_, segment)| segment).collect();
+        Ok(self.upsert(batches, apply)? | self.upsert_segments(staged, apply)?)
+    }
+
+    /// As [`Self::upsert`], a segment at a time.
+    pub fn upsert_segments(&mut self, segments: Vec<Segment>, apply: Apply) -> Result<bool> {
+        let mut left_out = false;
+        for segment in segments {
             let mut batches = Vec::new();
             self.stored.scan(&segment, &self.stored.all_columns(), None, |batch, _| {
                 batches.push(batch);
@@ -126,8 +128,12 @@ impl Work<'_> {
         let mut unmatched = RowIdMap::<Vec<(Place, Option<i64>)>>::default();
         for (at, segment) in self.table.partitions[0].segments.iter().enumerate() {
             self.stored.scan(segment, &columns, Some(marks), |batch, rows| {
-                for ((id, mark), row) in
-                    row_ids(batch.columns())?.into_iter().zip(optional_ints(batch.column(marks.column))?).zip(rows)
+                let chosen =
+                    self.companies.map(|companies| companies.holds(batch.column(companies.column))).transpose()?;
+                let found =
+                    row_ids(batch.columns())?.into_iter().zip(optional_ints(batch.column(marks.column))?).zip(rows);
+                for (_, ((id, mark), row)) in
+                    found.enumerate().filter(|(at, _)| chosen.as_ref().is_none_or(|chosen| chosen[*at]))
                 {
                     unmatched.entry(id).or_default().push((Place { partition: 0, segment: at, row }, mark));
                 }

@@ -1,11 +1,14 @@
 //! The archive is often the only copy: the stops before its rows are lost.
 
-use tidemill_model::calendar::DateRange;
-use tidemill_model::window::Span;
-use tidemill_model::{ArchiveDeletes, Error, ErrorKind, Result, find_column};
+use std::sync::Arc;
 
+use tidemill_model::calendar::DateRange;
+use tidemill_model::window::{Span, Window};
+use tidemill_model::{ArchiveDeletes, Error, ErrorKind, Result, find_column};
+use tidemill_storage::Files;
 use tidemill_storage::manifest::{Partition, Table};
 
+use crate::derive::frozen_until;
 use crate::keys::{Keys, namesake};
 use crate::plan::Treatment;
 use crate::ranges::Axis;
@@ -28,7 +31,8 @@ fn archived(table: &Table) -> impl Iterator<Item = &Partition> {
 
 /// Stops before `table` loses the days before `start`, if those are more than one period and most of its rows.
 fn check_drop(table: &Table, start: chrono::NaiveDate, rows: u64, how: &str) -> Result<()> {
-    let Some(window) = table.window else { return Ok(()) };
+    let is_only_copy = !table.definition.is_derived() || frozen_until(table).is_some();
+    let Some(window) = table.window.filter(|_| is_only_copy) else { return Ok(()) };
     if start > window.archive_grain.shift(window.archive_start, 1) && rows * 2 > table.rows() {
         return Err(stop(format!("{how} would drop {rows} of its {} rows", table.rows())));
     }
@@ -39,25 +43,15 @@ pub(crate) fn check_removal(table: &Table) -> Result<()> {
     check_drop(table, chrono::NaiveDate::MAX, archived(table).map(Partition::rows).sum(), "removing it from the model")
 }
 
+/// Stops before the window's move drops most of the table. It needs nothing from the source.
+pub(crate) fn check_move(previous: &Table, window: &Window, files: &Arc<Files>) -> Result<()> {
+    let Some((axis, before)) = Axis::of(previous)?.zip(previous.window) else { return Ok(()) };
+    let dropped = axis.ranges(&[Span::Dates(DateRange { start: before.archive_start, end: window.archive_start })]);
+    let rows = Stored::new(files, &previous.columns).count(previous.segments(), &dropped)?;
+    check_drop(previous, window.archive_start, rows, &format!("starting the archive at {}", window.archive_start))
+}
+
 impl Work<'_> {
-    fn previous_axis(&self, previous: &Table) -> Option<Axis> {
-        let column = find_column(&previous.columns, &previous.definition.incremental.as_ref()?.column).ok()?;
-        Some(Axis { columns: previous.columns.clone(), column, zone: previous.model_zone })
-    }
-
-    /// Stops before the window's move drops most of the table. It needs nothing from the source.
-    pub fn guard_drop(&self) -> Result<()> {
-        let (Some(previous), Some(window), false) =
-            (self.plan.previous, self.plan.window, self.options.discard_archive)
-        else {
-            return Ok(());
-        };
-        let Some((axis, before)) = self.previous_axis(previous).zip(previous.window) else { return Ok(()) };
-        let dropped = axis.ranges(&[Span::Dates(DateRange { start: before.archive_start, end: window.archive_start })]);
-        let rows = Stored::new(&self.writer.files, &previous.columns).count(previous.segments(), &dropped)?;
-        check_drop(previous, window.archive_start, rows, &format!("starting the archive at {}", window.archive_start))
-    }
-
     /// The keys that a reloaded partition had, and that the table now has nowhere.
     fn lost_keys(&self, previous: &Table, old: &Partition) -> Result<u64> {
         let key = |table: &Table| {
@@ -81,7 +75,7 @@ impl Work<'_> {
             let is_alike = (kind.is_moment() && was.kind.is_moment()) || (kind.is_integer() && was.kind.is_integer());
             is_alike.then(|| Axis { columns: self.table.columns.clone(), column, zone: axis.zone })
         };
-        let axes = self.previous_axis(previous).and_then(|axis| Some((alike(&axis)?, axis)));
+        let axes = Axis::of(previous)?.and_then(|axis| Some((alike(&axis)?, axis)));
         let (Span::Dates(mut days), Some((new_axis, old_axis))) = (old.span, axes) else {
             // Without days to go by, a shortfall of the whole table is laid to each partition in turn.
             let archive: u64 = archived(previous).map(Partition::rows).sum::<u64>().max(old.rows());
@@ -107,7 +101,7 @@ impl Work<'_> {
             return Ok(());
         }
         // Only a full load is meant to cost a watermark table its purged rows.
-        let is_repaired = self.plan.partial.is_some() && self.plan.definition.watermark.is_some();
+        let is_repaired = self.plan.partial == Some("repair") && self.plan.definition.watermark.is_some();
         let (kept, start) = (self.plan.spans(Treatment::Keep), self.plan.window.map(|window| window.archive_start));
         let is_reloaded = |old: &&Partition| {
             (is_repaired || previous.is_archive(&old.span))

@@ -3,15 +3,15 @@
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::concat_batches;
 use arrow::util::display::array_value_to_string;
-use tidemill_model::{Apply, Error, ErrorKind, Result};
+use tidemill_model::{Apply, Cancel, Error, ErrorKind, Result};
 use tidemill_sources::{Predicate, Read};
 use tidemill_storage::encoding::Picks;
-use tidemill_storage::manifest::{Partition, Segment};
+use tidemill_storage::manifest::{Partition, Segment, Table};
 use tidemill_storage::row_id::{RowId, RowIdMap, row_ids};
 use tidemill_storage::values::to_ints;
 use tidemill_storage::{SEGMENT_ROWS_MAX, parallel};
 
-use crate::stored::keep_rows;
+use crate::stored::{Stored, keep_rows};
 use crate::table::Work;
 
 /// Keys in one statement.
@@ -50,18 +50,59 @@ impl Keys {
     }
 }
 
-impl Work<'_> {
-    pub fn duplicate_key(&self, values: &[ArrayRef], row: usize) -> Error {
-        let names: Vec<&str> = self.table.key.iter().map(|column| self.table.columns[*column].name.as_str()).collect();
-        let shown: Vec<String> =
-            values.iter().map(|array| array_value_to_string(array, row).unwrap_or_default()).collect();
-        Error::at_source(format!(
-            "its key ({}) is not unique: the source has several rows with ({}); correct them, or change or remove `key`",
-            names.join(", "),
-            shown.join(", ")
-        ))
-    }
+fn duplicate_key(table: &Table, values: &[ArrayRef], row: usize) -> Error {
+    let names: Vec<&str> = table.key.iter().map(|column| table.columns[*column].name.as_str()).collect();
+    let shown: Vec<String> = values.iter().map(|array| array_value_to_string(array, row).unwrap_or_default()).collect();
+    Error::at_source(format!(
+        "its key ({}) is not unique: {} has several rows with ({}); correct them, or change or remove `key`",
+        names.join(", "),
+        if table.definition.is_derived() { "its result" } else { "the source" },
+        shown.join(", ")
+    ))
+}
 
+fn passes_of(rows: u64, keys_max: u64) -> impl Iterator<Item = impl Fn(&RowId) -> bool> {
+    let passes = rows.div_ceil(keys_max).next_power_of_two();
+    (0..passes).map(move |pass| move |id: &RowId| (id >> 64) as u64 & (passes - 1) == pass)
+}
+
+/// Tests that divide the rows of `segments` into parts whose identities fit in memory.
+pub(crate) fn passes(segments: &[Segment]) -> impl Iterator<Item = impl Fn(&RowId) -> bool + use<>> + use<> {
+    passes_of(segments.iter().map(Segment::live_rows).sum(), PASS_KEYS_MAX / 4)
+}
+
+/// Fails if two rows of `segments` have one key.
+pub(crate) fn confirm_unique(table: &Table, stored: &Stored, segments: &[&Segment], cancel: &Cancel) -> Result<()> {
+    let each_batch = |visit: &mut dyn FnMut(&RecordBatch, Vec<RowId>) -> Result<()>| {
+        segments.iter().try_for_each(|segment| {
+            stored.scan(segment, &table.key, None, |batch, _| visit(&batch, row_ids(batch.columns())?))
+        })
+    };
+    for is_in_pass in passes_of(segments.iter().map(|segment| segment.live_rows()).sum(), PASS_KEYS_MAX)
+        .filter(|_| !table.key.is_empty())
+    {
+        cancel.check()?;
+        let mut halves = Vec::new();
+        each_batch(&mut |_, ids| {
+            halves.extend(ids.into_iter().filter(&is_in_pass).map(|id| id as u64));
+            Ok(())
+        })?;
+        halves.sort_unstable();
+        let suspects: Vec<u64> = halves.windows(2).filter(|pair| pair[0] == pair[1]).map(|pair| pair[0]).collect();
+        let mut seen = RowIdMap::default();
+        if !suspects.is_empty() {
+            each_batch(&mut |batch, ids| {
+                let repeat = ids
+                    .iter()
+                    .position(|id| suspects.binary_search(&(*id as u64)).is_ok() && seen.insert(*id, ()).is_some());
+                repeat.map_or(Ok(()), |row| Err(duplicate_key(table, batch.columns(), row)))
+            })?;
+        }
+    }
+    Ok(())
+}
+
+impl Work<'_> {
     /// The stored rows that have one of `keys`, each with the key's position, in the partitions that pass `searched`.
     pub fn locate(&self, keys: &Keys, searched: impl Fn(usize) -> bool) -> Result<Vec<(Place, usize)>> {
         let (mut wanted, mut found) = (keys.positions(), Vec::new());
@@ -126,7 +167,7 @@ impl Work<'_> {
         for start in (0..keys.ids.len()).step_by(LOOKUP_KEYS_MAX) {
             let some = keys.values.slice(start, LOOKUP_KEYS_MAX.min(keys.ids.len() - start));
             let filter = Predicate::In(self.table.key.clone(), some.columns().to_vec()).and(filter.clone());
-            self.fetch(&Read::new(columns.iter().copied(), filter), &self.options.cancel, |batch| {
+            self.fetch_any(&Read::new(columns.iter().copied(), filter), &self.options.cancel, |batch| {
                 batches.push(batch);
                 Ok(())
             })?;
@@ -137,7 +178,7 @@ impl Work<'_> {
     pub fn first_repeat(&self, keys: &Keys) -> Result<()> {
         let mut seen = RowIdMap::default();
         let repeat = keys.ids.iter().position(|id| seen.insert(*id, ()).is_some());
-        repeat.map_or(Ok(()), |row| Err(self.duplicate_key(keys.values.columns(), row)))
+        repeat.map_or(Ok(()), |row| Err(duplicate_key(&self.table, keys.values.columns(), row)))
     }
 
     /// An old copy may be removed only if the source no longer has it. Where only the model says that the key
@@ -148,39 +189,13 @@ impl Work<'_> {
         found.map_or(Ok(()), |found| self.first_repeat(&found))
     }
 
-    /// Checks a key that the source does not enforce, in as many passes as keep memory bounded.
+    /// Checks a key that the source does not enforce.
     pub fn confirm_unique(&self, segments: &[&Segment]) -> Result<()> {
-        if self.table.key.is_empty() || self.relation.key_is_enforced {
-            return Ok(());
+        if self.relation.key_is_enforced {
+            Ok(())
+        } else {
+            confirm_unique(&self.table, &self.stored, segments, &self.options.cancel)
         }
-        let passes =
-            segments.iter().map(|segment| segment.live_rows()).sum::<u64>().div_ceil(PASS_KEYS_MAX).next_power_of_two();
-        let each_batch = |visit: &mut dyn FnMut(&RecordBatch, Vec<RowId>) -> Result<()>| {
-            segments.iter().try_for_each(|segment| {
-                self.stored.scan(segment, &self.table.key, None, |batch, _| visit(&batch, row_ids(batch.columns())?))
-            })
-        };
-        for pass in 0..passes {
-            self.options.cancel.check()?;
-            let mut halves = Vec::new();
-            each_batch(&mut |_, ids| {
-                halves
-                    .extend(ids.into_iter().filter(|id| (id >> 64) as u64 & (passes - 1) == pass).map(|id| id as u64));
-                Ok(())
-            })?;
-            halves.sort_unstable();
-            let suspects: Vec<u64> = halves.windows(2).filter(|pair| pair[0] == pair[1]).map(|pair| pair[0]).collect();
-            let mut seen = RowIdMap::default();
-            if !suspects.is_empty() {
-                each_batch(&mut |batch, ids| {
-                    let repeat = ids
-                        .iter()
-                        .position(|id| suspects.binary_search(&(*id as u64)).is_ok() && seen.insert(*id, ()).is_some());
-                    repeat.map_or(Ok(()), |row| Err(self.duplicate_key(batch.columns(), row)))
-                })?;
-            }
-        }
-        Ok(())
     }
 
     /// The keys of `segments` that `others` lack. Damaged segments, which are being replaced, count as empty.
@@ -196,14 +211,11 @@ impl Work<'_> {
                 }
             })
         };
-        let (passes, mut beyond) = (
-            others.iter().map(Segment::live_rows).sum::<u64>().div_ceil(PASS_KEYS_MAX / 4).next_power_of_two(),
-            Vec::new(),
-        );
-        for pass in (0..passes).filter(|_| segments != others) {
-            let (is_in_pass, mut known) = (|id: &RowId| (id >> 64) as u64 & (passes - 1) == pass, RowIdMap::default());
+        let mut beyond = Vec::new();
+        for is_in_pass in passes(others).filter(|_| segments != others) {
+            let mut known = RowIdMap::default();
             each_batch(others, &mut |_, ids| {
-                known.extend(ids.into_iter().filter(is_in_pass).map(|id| (id, ())));
+                known.extend(ids.into_iter().filter(&is_in_pass).map(|id| (id, ())));
                 Ok(())
             })?;
             each_batch(segments, &mut |batch, ids| {

@@ -1,7 +1,5 @@
 //! Reading whole partitions from the source, in parallel.
 
-use std::sync::atomic::Ordering;
-
 use arrow::array::RecordBatch;
 use tidemill_model::window::Span;
 use tidemill_model::{Cancel, Result};
@@ -12,6 +10,7 @@ use tidemill_storage::parallel;
 use crate::Event;
 use crate::plan::{Plan, Treatment};
 use crate::ranges::{Axis, Router};
+use crate::stored::keep_rows;
 use crate::table::Work;
 use crate::write::SegmentWriter;
 
@@ -95,11 +94,24 @@ pub(crate) fn jobs(relation: &Relation, axis: Option<&Axis>, spans: &[Span], is_
 }
 
 impl Work<'_> {
-    /// Reads data rows, and counts them.
+    /// Reads whole rows: of the chosen companies, if the run has any.
     pub fn fetch(&self, read: &Read, cancel: &Cancel, mut sink: impl FnMut(RecordBatch) -> Result<()>) -> Result<()> {
+        let Some(companies) = self.companies else { return self.fetch_any(read, cancel, sink) };
+        let read = Read { filter: read.filter.clone().and(companies.predicate()), ..read.clone() };
+        self.fetch_any(&read, cancel, |batch| {
+            sink(keep_rows(&batch, companies.holds(batch.column(companies.column))?)?)
+        })
+    }
+
+    /// Reads data rows, and counts them.
+    pub fn fetch_any(
+        &self,
+        read: &Read,
+        cancel: &Cancel,
+        mut sink: impl FnMut(RecordBatch) -> Result<()>,
+    ) -> Result<()> {
         let replaced = self.relation.read(read, cancel, &mut |batch| {
-            self.rows_read.fetch_add(batch.num_rows() as u64, Ordering::Relaxed);
-            self.options.tell(Event::Rows(batch.num_rows()));
+            self.task.add_rows(batch.num_rows());
             sink(batch)
         })?;
         let mut totals = self.replaced_values.lock();
@@ -124,9 +136,13 @@ impl Work<'_> {
                 .as_ref()
                 .map_or_else(|| Router::single(self.sort_column), |axis| Router::new(axis, &job.spans));
             let mut writer = SegmentWriter::new(self.writer, &self.relation.key, &router);
-            self.fetch(&job.read, cancel, |batch| writer.push(batch))?;
             let mut loaded: Vec<_> = job.spans.iter().map(|span| (*span, Vec::new())).collect();
-            writer.finish()?.into_iter().for_each(|(at, segment)| loaded[at].1.push(segment));
+            // The rows are written inside the gate, so that it also bounds how many buffers are full.
+            let written = self
+                .relation
+                .gate
+                .pass(|| self.fetch(&job.read, cancel, |batch| writer.push(batch)).and_then(|()| writer.finish()))?;
+            written.into_iter().for_each(|(at, segment)| loaded[at].1.push(segment));
             if !is_sliced {
                 finished(&mut loaded)?;
                 self.options.tell(Event::PartitionsLoaded(loaded.len()));

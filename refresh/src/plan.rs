@@ -1,14 +1,13 @@
 //! What a refresh will do to a table, decided from the model, the options and the last version alone.
 
-use std::collections::BTreeSet;
-
 use chrono::NaiveDate;
 use chrono_tz::Tz;
+use tidemill_model::syntax::only_adds_columns;
 use tidemill_model::window::{Span, Window};
-use tidemill_model::{ColumnType, Error, Model, Result, TableDef, suggestion};
+use tidemill_model::{Column, ColumnType, Error, Load, Model, Result, TableDef};
 use tidemill_storage::manifest::Table;
 
-use crate::{Load, RefreshOptions};
+use crate::RefreshOptions;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Treatment {
@@ -27,41 +26,51 @@ pub(crate) struct Plan<'a> {
     pub previous: Option<&'a Table>,
     /// Why nothing that is stored can be built on.
     pub afresh: Option<String>,
-    /// `range` or `repair`, for a run that reloads some partitions and moves no bookmark.
+    /// Whether the stored rows get other columns.
+    pub is_reshaped: bool,
+    /// `range`, `company` or `repair`, for a run that reloads some rows and moves no bookmark.
     pub partial: Option<&'static str>,
     pub window: Option<Window>,
     pub pieces: Vec<(Span, Treatment)>,
     pub warnings: Vec<String>,
 }
 
-/// The names of the tables that the options choose.
-pub(crate) fn chosen<'a>(model: &'a Model, options: &RefreshOptions) -> Result<Vec<&'a str>> {
-    let tags: BTreeSet<&str> = model.tables.values().flat_map(|table| &table.tags).map(String::as_str).collect();
-    let choices = [
-        ("table", &options.tables, model.tables.keys().map(String::as_str).collect::<Vec<_>>()),
-        ("tag", &options.tags, tags.into_iter().collect()),
-        ("source", &options.sources, model.sources.keys().map(String::as_str).collect()),
-    ];
-    for (what, wanted, known) in &choices {
-        if let Some(unknown) = wanted.iter().find(|name| !known.contains(&name.as_str())) {
-            return Err(Error::model(format!(
-                "the model has no {what} `{unknown}`: {}",
-                suggestion(unknown, known.iter().copied())
-            )));
-        }
-    }
-    let takes_all = choices.iter().all(|(_, wanted, _)| wanted.is_empty());
-    let matching = model.tables.iter().filter(|(name, table)| {
-        takes_all
-            || options.tables.contains(name)
-            || options.sources.contains(&table.source)
-            || table.tags.iter().any(|tag| options.tags.contains(tag))
-    });
-    Ok(matching.map(|(name, _)| name.as_str()).collect())
+/// How a table's definition differs from the one that its rows were read by.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Edit {
+    None,
+    /// It has other columns of the same rows, which are kept.
+    Columns,
+    /// This key changes which rows, or which values, it holds.
+    Rows(&'static str),
 }
 
-/// The first key whose edit changes which rows, or which values, the table holds.
-fn edited_key(old: &Table, new: &TableDef, zones: (Tz, Option<Tz>)) -> Option<&'static str> {
+impl Edit {
+    pub fn of(old: &Table, model: &Model, new: &TableDef) -> Self {
+        let (was, zones) =
+            (&old.definition, (model.time_zone, model.sources.get(&new.source).and_then(|source| source.time_zone)));
+        let keeps_rows = new.incremental.is_some() || new.watermark.is_some();
+        let queries = was.query.as_ref().zip(new.query.as_ref()).filter(|(old, new)| old != new);
+        let is_reshaped = keeps_rows
+            && queries
+                .map_or(was.query == new.query && was.columns != new.columns, |(old, new)| only_adds_columns(old, new));
+        let retypes = |column: &Column| {
+            let set = |table: &TableDef| {
+                table
+                    .types
+                    .iter()
+                    .find(|(name, _)| name.eq_ignore_ascii_case(&column.name))
+                    .map(|(_, kind)| kind.clone())
+            };
+            new.keeps_column(&column.name) && set(was) != set(new)
+        };
+        let edited =
+            edited_key(old, new, zones, is_reshaped).or_else(|| old.columns.iter().any(retypes).then_some("types"));
+        edited.map_or(if is_reshaped { Self::Columns } else { Self::None }, Self::Rows)
+    }
+}
+
+fn edited_key(old: &Table, new: &TableDef, zones: (Tz, Option<Tz>), is_reshaped: bool) -> Option<&'static str> {
     let was = &old.definition;
     let column = |definition: &TableDef| definition.incremental.as_ref().map(|policy| policy.column.clone());
     let has_times =
@@ -69,10 +78,9 @@ fn edited_key(old: &Table, new: &TableDef, zones: (Tz, Option<Tz>)) -> Option<&'
     [
         ("source", was.source != new.source),
         ("from", was.from != new.from),
-        ("query", was.query != new.query),
+        ("query", was.query != new.query && !is_reshaped),
         ("filter", was.filter != new.filter),
-        ("columns", was.columns != new.columns),
-        ("types", was.types != new.types),
+        ("columns", was.columns != new.columns && !is_reshaped),
         ("mode", was.mode != new.mode),
         ("watermark", was.watermark != new.watermark),
         ("incremental.column", column(was) != column(new)),
@@ -100,19 +108,26 @@ impl<'a> Plan<'a> {
         let definition = &model.tables[name];
         let (model_zone, source_zone) = (model.time_zone, model.sources[&definition.source].time_zone);
         let range = options.range.filter(|_| definition.incremental.is_some());
-        let afresh = match previous.map(|previous| edited_key(previous, definition, (model_zone, source_zone))) {
-            None => Some("first load".to_owned()),
-            Some(Some(key)) if range.is_some() => {
-                return Err(Error::model(format!(
-                    "its `{key}` changed, so all of it must be reloaded; refresh without --range"
-                )));
-            }
-            Some(Some(key)) => Some(format!("its `{key}` changed")),
-            Some(None) => {
-                (options.load == Load::Full && range.is_none()).then(|| "a full load was asked for".to_owned())
-            }
+        let is_by_company = !options.companies.is_empty() && definition.company_column.is_some() && previous.is_some();
+        let partial = repairs.map(|_| "repair").or(range.map(|_| "range")).or(is_by_company.then_some("company"));
+        let edit = previous.map(|previous| Edit::of(previous, model, definition));
+        let is_rewindowed = previous.is_some_and(|previous| previous.definition.incremental != definition.incremental);
+        let changed = match edit {
+            Some(Edit::Rows(key)) => Some(key),
+            Some(Edit::Columns) => Some("columns"),
+            _ => is_rewindowed.then_some("incremental"),
         };
-        let partial = repairs.map(|_| "repair").or(range.map(|_| "range"));
+        if let Some((key, flag)) = changed.zip(partial).filter(|_| repairs.is_none()) {
+            return Err(Error::model(format!(
+                "its `{key}` changed, which concerns all its rows; refresh without --{flag} first"
+            )));
+        }
+        let afresh = match edit {
+            None => Some("first load".to_owned()),
+            Some(Edit::Rows(key)) => Some(format!("its `{key}` changed")),
+            _ => (options.load == Load::Full && partial.is_none()).then(|| "a full load was asked for".to_owned()),
+        };
+        let is_reshaped = edit == Some(Edit::Columns) && afresh.is_none();
         let mut plan = Self {
             name,
             definition,
@@ -120,6 +135,7 @@ impl<'a> Plan<'a> {
             source_zone,
             previous,
             afresh,
+            is_reshaped,
             partial,
             window: None,
             pieces: Vec::new(),
@@ -133,10 +149,6 @@ impl<'a> Plan<'a> {
             return Ok(plan);
         };
 
-        if range.is_some() && previous.is_some_and(|previous| previous.definition.incremental.as_ref() != Some(policy))
-        {
-            return Err(Error::model("its [incremental] section changed; refresh without --range first"));
-        }
         let before = previous.and_then(|previous| previous.window);
         let window =
             before.filter(|_| partial.is_some()).unwrap_or_else(|| Window::new(policy, today, before.as_ref()));
@@ -148,7 +160,10 @@ impl<'a> Plan<'a> {
         let treat = |span: Span| {
             let is_stored = stored.binary_search(&span).is_ok();
             let is_named = repairs.is_some_and(|spans| spans.contains(&span))
-                || range.zip(span.dates()).is_some_and(|(range, days)| range.overlaps(&days));
+                || range.zip(span.dates()).is_some_and(|(range, days)| range.overlaps(&days))
+                || (is_by_company && is_stored && (options.load == Load::Full || !window.is_archive(&span)));
+            // A longer refresh window cuts an archived period into its days again.
+            let is_stored = is_stored || (partial.is_none() && stored.iter().any(|longer| longer.contains(&span)));
             let treatment = match () {
                 () if partial.is_some() && !is_named => is_stored.then_some(Treatment::Keep)?,
                 () if partial.is_some() || !is_stored => Treatment::Load,

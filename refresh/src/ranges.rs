@@ -3,9 +3,9 @@
 use chrono_tz::Tz;
 use tidemill_model::window::Span;
 use tidemill_model::zone::day_start;
-use tidemill_model::{Column, ColumnType};
+use tidemill_model::{Column, ColumnType, Error, Result, TableDef, find_column};
 use tidemill_sources::Predicate;
-use tidemill_storage::manifest::ChunkInfo;
+use tidemill_storage::manifest::{ChunkInfo, Table};
 
 /// `from..to`, where the ends of `i64` mean no bound.
 pub(crate) type Interval = (i64, i64);
@@ -50,6 +50,26 @@ impl Ranges {
         Predicate::Or(ranges.chain(self.nulls.then_some(Predicate::IsNull(self.column))).collect())
     }
 
+    /// A condition in tidemill's SQL for each interval, and for NULL.
+    pub fn conditions<'a>(&'a self, column: &'a str) -> impl Iterator<Item = String> + 'a {
+        let literal = |value: i64| {
+            let time = chrono::DateTime::from_timestamp_micros(value).unwrap_or_default().naive_utc();
+            match self.kind {
+                ColumnType::Date => {
+                    format!("DATE '{}'", chrono::NaiveDate::from_epoch_days(value as i32).unwrap_or_default())
+                }
+                ColumnType::Timestamp => format!("TIMESTAMP '{time}'"),
+                ColumnType::TimestampTz => format!("TIMESTAMPTZ '{time}+00:00'"),
+                _ => value.to_string(),
+            }
+        };
+        let ranges = self.intervals.iter().map(move |(from, to)| match *to {
+            i64::MAX => format!("{column} >= {}", literal(*from)),
+            to => format!("{column} >= {} AND {column} < {}", literal(*from), literal(to)),
+        });
+        ranges.chain(self.nulls.then(|| format!("{column} IS NULL")))
+    }
+
     /// The first interval that ends above `value`.
     fn reaching(&self, value: i64) -> Option<Interval> {
         self.intervals.get(self.intervals.partition_point(|(_, to)| *to <= value && *to < i64::MAX)).copied()
@@ -85,7 +105,42 @@ pub(crate) struct Axis {
     pub zone: Tz,
 }
 
+/// The position of the column that `key` names, which must have an order.
+pub(crate) fn ordered_column(columns: &[Column], key: &str, name: &str) -> Result<usize> {
+    let column = find_column(columns, name).map_err(|error| error.within(format_args!("`{key}`")))?;
+    match &columns[column].kind {
+        kind if kind.is_moment() || kind.is_integer() => Ok(column),
+        kind => Err(Error::model(format!(
+            "`{key}` must name a date, a timestamp or an integer, and `{name}` is {kind}; choose another column, or set its type with `types`"
+        ))),
+    }
+}
+
 impl Axis {
+    /// `None` for a table without a rolling window.
+    pub fn new(definition: &TableDef, columns: &[Column], zone: Tz) -> Result<Option<Self>> {
+        let column = definition.incremental.as_ref().map(|policy| ordered_column(columns, "column", &policy.column));
+        Ok(column.transpose()?.map(|column| Self { columns: columns.to_vec(), column, zone }))
+    }
+
+    pub fn of(table: &Table) -> Result<Option<Self>> {
+        Self::new(&table.definition, &table.columns, table.model_zone)
+    }
+
+    /// A number that is no day would put every row in `future`.
+    pub fn check_day_numbers(&self, table: &Table) -> Result<()> {
+        let column = &table.columns[self.column];
+        let greatest =
+            table.segments().filter_map(|segment| segment.chunks[self.column].bounds).map(|(_, max)| max).max();
+        match greatest.filter(|greatest| column.kind.is_integer() && *greatest > 99_999_999) {
+            Some(value) => Err(Error::model(format!(
+                "column `{}` holds {value}, which is not a day written yyyymmdd",
+                column.name
+            ))),
+            None => Ok(()),
+        }
+    }
+
     pub fn start_of(&self, day: chrono::NaiveDate) -> i64 {
         day_start(day, &self.columns[self.column].kind, self.zone)
     }

@@ -1,33 +1,36 @@
-//! A run: take the lock, refresh each table from one snapshot of its source, commit all or nothing, record it.
+//! A run: take the lock, load, transform, check, and commit all or nothing.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use chrono::NaiveDate;
 use parking_lot::Mutex;
 use tidemill_model::window::Span;
-use tidemill_model::{Error, ErrorKind, Model, Result};
-use tidemill_sources::{Snapshot, Source};
+use tidemill_model::{Error, ErrorKind, Result};
 use tidemill_storage::Writer;
-use tidemill_storage::history::Run;
-use tidemill_storage::manifest::{Manifest, Table, Tables, Unpublished};
-use tidemill_storage::parallel;
+use tidemill_storage::manifest::{Manifest, Publication, Table, Tables, Unpublished};
+use tidemill_storage::parallel::{self, Gate};
+use tidemill_storage::state::State;
 
-use crate::plan::{Plan, chosen};
-use crate::table::{Prepared, Shared, Work, apply_of};
-use crate::{Event, RefreshOptions, RefreshReport, Refresher, guard};
-
-const FIRST_BACKOFF: Duration = Duration::from_millis(250);
-const BACKOFF_MAX: Duration = Duration::from_secs(30);
+use crate::choice::Choice;
+use crate::journal::{Journal, within};
+use crate::transform::Queries;
+use crate::{RefreshOptions, RefreshReport, Refresher, guard};
 
 /// For each table, the partitions that a repair reloads.
 pub(crate) type Repairs = BTreeMap<String, Vec<Span>>;
 
-/// The table that a run is at, so that a failure can be judged by that table's source.
-pub(crate) type Position<'a> = Option<&'a str>;
-
-pub(crate) fn in_table(name: &str) -> impl Fn(Error) -> Error {
-    move |error| if error.kind() == ErrorKind::Cancelled { error } else { error.within(format_args!("table `{name}`")) }
+/// What all parts of a run share.
+pub(crate) struct Running<'a> {
+    pub refresher: &'a Refresher,
+    pub options: &'a RefreshOptions,
+    pub writer: &'a Writer,
+    pub journal: &'a Journal<'a>,
+    pub choice: &'a Choice,
+    pub published: Option<&'a Manifest>,
+    pub repairs: Option<&'a Repairs>,
+    pub today: NaiveDate,
+    pub queries: Queries<'a>,
 }
 
 /// Whether queries cannot tell the two apart.
@@ -40,29 +43,20 @@ fn reads_alike(a: &Table, b: &Table) -> bool {
             .eq(b.partitions.iter().map(|part| (part.span, &part.segments)))
 }
 
-/// One snapshot of each source that is asked for.
-pub(crate) struct Snapshots<'a> {
-    refresher: &'a Refresher,
-    options: &'a RefreshOptions,
-    taken: BTreeMap<String, Snapshot>,
-}
-
-impl<'a> Snapshots<'a> {
-    pub fn new(refresher: &'a Refresher, options: &'a RefreshOptions) -> Self {
-        Self { refresher, options, taken: BTreeMap::new() }
-    }
-
-    pub fn of(&mut self, model: &Model, name: &str) -> Result<&Snapshot> {
-        if !self.taken.contains_key(name) {
-            let definition = model
-                .sources
-                .get(name)
-                .ok_or_else(|| Error::model(format!("its source `{name}` is gone; refresh the table")))?;
-            let context = tidemill_sources::Context { model_zone: model.time_zone, ..self.refresher.context.clone() };
-            let source = Source::new(name, definition, &context)?;
-            self.taken.insert(name.to_owned(), source.snapshot(source.max_parallel_reads(), &self.options.cancel)?);
-        }
-        Ok(&self.taken[name])
+pub(crate) fn check_open(state: &State) -> Result<()> {
+    match (&state.deleted, &state.checked_out) {
+        (Some(act), _) => Err(Error::new(
+            ErrorKind::Discarded,
+            format!("the run was discarded, since {} deleted the model; `tidemill restore` brings it back", act.by),
+        )),
+        (_, Some(act)) => Err(Error::new(
+            ErrorKind::Discarded,
+            format!(
+                "the run was discarded, since {} has the model checked out; try edits with --no-publish, or run `tidemill checkin`",
+                act.by
+            ),
+        )),
+        _ => Ok(()),
     }
 }
 
@@ -81,221 +75,157 @@ impl Refresher {
         }
     }
 
-    /// Plans the chosen tables, and matches each to its source before any row is read.
-    pub(crate) fn prepare<'a>(
-        &'a self,
-        options: &RefreshOptions,
-        tables: &'a Tables,
-        repairs: Option<&Repairs>,
-        relearn: &BTreeSet<String>,
-        position: &mut Position<'a>,
-    ) -> Result<Vec<Prepared<'a>>> {
-        let (today, mut snapshots, mut prepared) = (self.today(options)?, Snapshots::new(self, options), Vec::new());
-        let mut names = chosen(&self.model, options)?;
-        names.retain(|name| repairs.is_none_or(|repairs| repairs.contains_key(*name)));
-        if options.range.is_some() {
-            if !names.iter().any(|name| self.model.tables[*name].incremental.is_some()) {
-                return Err(Error::model("--range needs a table with an [incremental] section"));
-            }
-            // Other tables are loaded only if they are new, so that a sample can be queried.
-            names.retain(|name| self.model.tables[*name].incremental.is_some() || !tables.contains_key(*name));
-        }
-        for name in names {
-            *position = Some(name);
-            let mut prepare = || {
-                let plan = Plan::new(
-                    &self.model,
-                    name,
-                    tables.get(name),
-                    today,
-                    options,
-                    repairs.map(|repairs| repairs[name].as_slice()),
-                )?;
-                let snapshot = snapshots.of(&self.model, &plan.definition.source)?;
-                Prepared::new(plan, snapshot, relearn.contains(name))
-            };
-            prepared.push(prepare().map_err(in_table(name))?);
-        }
-        Ok(prepared)
+    /// This with the logins of the options' schedule.
+    pub(crate) fn logged_in(&self, options: &RefreshOptions) -> Self {
+        let (mut own, schedule) =
+            (self.clone(), options.schedule.as_ref().and_then(|name| self.model.schedules.get(name)));
+        own.context.credentials.extend(schedule.into_iter().flat_map(|schedule| schedule.credentials.clone()));
+        own
     }
 
     /// Refreshes the model, and publishes a version if anything changed. Waits for any other writer of the model.
     pub fn refresh(&self, options: &RefreshOptions) -> Result<RefreshReport> {
         self.today(options)?;
-        chosen(&self.model, options)?;
-        self.recorded("refresh", options, |writer, report| self.refresh_with(writer, options, None, report))
+        let options = &options.resolved(&self.model)?;
+        let kind = if options.no_publish { "draft" } else { "refresh" };
+        self.recorded(kind, options, |writer, journal| {
+            self.logged_in(options).refresh_with(writer, journal, options, None)
+        })
     }
 
-    /// Runs `work` as the model's writer, cleans up after it, and records how it went.
-    pub(crate) fn recorded(
-        &self,
-        kind: &str,
-        options: &RefreshOptions,
-        work: impl FnOnce(&Writer, &mut RefreshReport) -> Result<()>,
-    ) -> Result<RefreshReport> {
-        let writer = self.store.writer(&options.cancel, || options.tell(Event::Waiting))?;
-        let (started_at, started, mut report) = ((self.clock)(), Instant::now(), RefreshReport::default());
-        let outcome = parallel::caught(|| work(&writer, &mut report));
-        let status = match outcome.as_ref().map_err(Error::kind) {
-            Ok(()) => "succeeded",
-            Err(ErrorKind::Cancelled) => "cancelled",
-            Err(_) => "failed",
-        };
-        let recorded = writer.record(Run {
-            id: 0,
-            kind: kind.to_owned(),
-            status: status.to_owned(),
-            started_at,
-            seconds: started.elapsed().as_secs_f64(),
-            version: report.version,
-            tables: report.tables.clone(),
-            warnings: report.warnings.clone(),
-            error: outcome.as_ref().err().map(Error::to_string),
-        });
-        // The run's outcome stands whether or not the housekeeping works.
-        if let Err(error) = recorded.and(writer.clean_up((self.clock)())) {
-            warn(options, &mut report, format!("could not tidy the store: {error}"));
+    fn check_current(&self, published: &Manifest) -> Result<()> {
+        let Publication { since, by, .. } = &published.publication;
+        if *since <= self.seen || published.model == self.model {
+            return Ok(());
         }
-        outcome.map(|()| report)
+        Err(Error::new(
+            ErrorKind::Discarded,
+            format!(
+                "the run was discarded, since {by} published another definition, in version {since}, after this one was read"
+            ),
+        ))
+    }
+
+    /// The published tables with their latest bookmarks, less those that the definition has dropped.
+    fn starting_tables(
+        &self,
+        published: Option<&Manifest>,
+        unpublished: &Unpublished,
+        options: &RefreshOptions,
+    ) -> Result<Tables> {
+        let mut tables = published.map(|manifest| manifest.tables.clone()).unwrap_or_default();
+        tables.extend(unpublished.checked.clone());
+        for (name, table) in tables.extract_if(.., |name, _| !self.model.tables.contains_key(name)) {
+            if !options.discard_archive {
+                guard::check_removal(&table).map_err(within("table", &name))?;
+            }
+        }
+        Ok(tables)
     }
 
     pub(crate) fn refresh_with(
         &self,
-        writer: &Writer,
+        writer: &mut Writer,
+        journal: &Journal<'_>,
         options: &RefreshOptions,
         repairs: Option<&Repairs>,
-        report: &mut RefreshReport,
     ) -> Result<()> {
         let version = self.store.latest()?;
         let published = version.as_ref().map(|version| &version.manifest);
-        let unpublished = Mutex::new(writer.unpublished(published.map_or(0, |manifest| manifest.number))?);
-        let mut before = published.map(|manifest| manifest.tables.clone()).unwrap_or_default();
-        before.extend(unpublished.lock().checked.clone());
-        let removed: Vec<String> =
-            before.keys().filter(|name| !self.model.tables.contains_key(*name)).cloned().collect();
-        for name in removed {
-            before
-                .remove(&name)
-                .filter(|_| !options.discard_archive)
-                .map_or(Ok(()), |table| guard::check_removal(&table).map_err(in_table(&name)))?;
+        let is_draft = options.no_publish && published.is_some();
+        if !is_draft {
+            journal.update(|run| run.kind = run.kind.replace("draft", "refresh"));
+            check_open(&self.store.state()?)?;
+            published.map_or(Ok(()), |published| self.check_current(published))?;
+        }
+        let unpublished = writer.unpublished(published.map_or(0, |manifest| manifest.number))?;
+        let mut tables = self.starting_tables(published, &unpublished, options)?;
+        let is_rescheduled =
+            |old: &&Manifest| old.model != self.model && old.model.differs_only_in_scheduling(&self.model);
+        if let Some(old) = published.filter(is_rescheduled).filter(|_| options.is_plain() && !is_draft) {
+            journal.update(|run| run.kind = "publish".to_owned());
+            let next = Manifest { passed: old.passed.clone(), ..Manifest::of(Arc::clone(&self.model), tables) };
+            return self.publish(writer, journal, options, published, next);
         }
 
-        for (name, source) in &self.model.sources {
+        let choice = Choice::new(&self.model, published.map(|manifest| &*manifest.model), &tables, options, repairs)?;
+        choice.warnings.iter().for_each(|warning| journal.warn(warning.clone()));
+        for (name, source) in &choice.model.sources {
             if published.and_then(|manifest| manifest.model.sources.get(name)).is_some_and(|old| old.url != source.url)
             {
-                warn(
-                    options,
-                    report,
-                    format!(
-                        "the `url` of source `{name}` changed, and the stored rows are kept; if it is other data, use `--load full`"
-                    ),
-                );
+                journal.warn(format!(
+                    "the `url` of source `{name}` changed, and the stored rows are kept; if it is other data, use `--load full`"
+                ));
             }
         }
-
-        let (mut relearn, mut failures) = (BTreeSet::new(), 0);
-        let mut tables = loop {
-            let (mut position, retried) = (None, report.warnings.clone());
-            let attempt = Attempt {
-                refresher: self,
-                shared: Shared { writer, options, now: (self.clock)() },
-                unpublished: &unpublished,
-            };
-            let outcome = self.prepare(options, &before, repairs, &relearn, &mut position);
-            let error = match outcome.and_then(|prepared| attempt.run(&prepared, &before, &mut position, report)) {
-                Ok(tables) => break tables,
-                Err(error) => error,
-            };
-            let retries = position.map_or(0, |name| self.model.sources[&self.model.tables[name].source].retries());
-            match (error.kind(), position) {
-                (ErrorKind::Outgrown, Some(name)) if relearn.insert(name.to_owned()) => report.warnings = retried,
-                (ErrorKind::Unavailable, _) if failures < retries => {
-                    let backoff = BACKOFF_MAX.min(FIRST_BACKOFF * 2_u32.pow(failures));
-                    warn(options, report, format!("{error}; trying again in {:.2} s", backoff.as_secs_f64()));
-                    options.cancel.sleep(backoff)?;
-                    failures += 1;
-                }
-                _ => return Err(error),
-            }
-            report.tables.clear();
-            writer.release();
+        let writes = options.max_parallel_writes.or(choice.model.max_parallel_writes);
+        writer.writes = Gate::new(writes.unwrap_or(parallel::cores()), None);
+        let (writer, queries) = (&*writer, Queries::new(self, &writer.files));
+        let running = Running {
+            refresher: self,
+            options,
+            writer,
+            journal,
+            choice: &choice,
+            published,
+            repairs,
+            today: self.today(options)?,
+            queries,
         };
+
+        let mut exports = running.run_scripts(&choice.scripts_before, None)?;
+        let is_whole = running.import(&mut tables, &Mutex::new(unpublished))?;
+        running.derive_all(&mut tables)?;
+        let passed = running.check_all(&tables)?;
+        exports.extend(running.run_scripts(&choice.scripts_after, Some(&tables))?);
 
         options.cancel.check()?;
-        let base = unpublished.into_inner().base;
-        let is_unchanged = |manifest: &&Manifest| {
-            manifest.model == self.model
-                && manifest.tables.keys().eq(tables.keys())
-                && manifest.tables.values().zip(tables.values()).all(|(old, new)| reads_alike(old, new))
-        };
-        if let Some(published) = published.filter(is_unchanged) {
-            tables.retain(|name, table| published.tables[name] != *table);
-            return writer.save_unpublished(&Unpublished { base, checked: tables, interrupted: Tables::new() });
+        let mut next = Manifest { passed, ..Manifest::of(Arc::clone(&choice.published), tables) };
+        if is_draft {
+            writer.settle_version(&mut next.tables)?;
+            next.publication.folder.clone_from(&self.context.base);
+            return writer.commit_draft(Manifest { created_at: (self.clock)(), ..next });
         }
-        writer.settle_version(&mut tables)?;
-        options.cancel.check()?;
-        writer.commit(&Manifest {
-            number: base + 1,
-            created_at: (self.clock)(),
-            restores: None,
-            model: self.model.clone(),
-            tables,
-        })?;
-        report.version = Some(base + 1);
+        self.publish(writer, journal, options, published, next)?;
+        // The version stands, so what fails from here on is only a warning.
+        let noted = (is_whole && !choice.loads.is_empty()).then(|| self.store.note_refreshed((self.clock)()));
+        for error in exports.into_iter().map(|export| export.deliver()).chain(noted).filter_map(Result::err) {
+            journal.warn(error.to_string());
+        }
         Ok(())
     }
-}
 
-fn warn(options: &RefreshOptions, report: &mut RefreshReport, warning: String) {
-    if !report.warnings.contains(&warning) {
-        options.tell(Event::Warning(&warning));
-        report.warnings.push(warning);
-    }
-}
-
-/// One try at all tables, on one set of snapshots.
-struct Attempt<'a> {
-    refresher: &'a Refresher,
-    shared: Shared<'a>,
-    unpublished: &'a Mutex<Unpublished>,
-}
-
-impl Attempt<'_> {
-    fn run<'p>(
+    /// Commits `next` as the version after `published`, unless no query could tell them apart.
+    fn publish(
         &self,
-        prepared: &[Prepared<'p>],
-        before: &Tables,
-        position: &mut Position<'p>,
-        report: &mut RefreshReport,
-    ) -> Result<Tables> {
-        let Shared { writer, options, .. } = self.shared;
-        let mut tables = before.clone();
-        for prepared in prepared {
-            let (name, started) = (prepared.plan.name, Instant::now());
-            *position = Some(name);
-            options.tell(Event::Table(name));
-            let checkpoint = |finished: &Table| {
-                let mut unpublished = self.unpublished.lock();
-                unpublished.interrupted.insert(name.to_owned(), finished.clone());
-                writer.save_unpublished(&unpublished)
-            };
-            let interrupted = self.unpublished.lock().interrupted.get(name).cloned();
-            let apply =
-                apply_of(&prepared.plan, &self.refresher.model.sources[&prepared.plan.definition.source], options.load);
-            let mut refreshed =
-                Work::new(self.shared, prepared, interrupted, &checkpoint).run(apply).map_err(in_table(name))?;
-            refreshed
-                .warnings
-                .into_iter()
-                .for_each(|warning| warn(options, report, format!("table `{name}`: {warning}")));
-            tables.insert(name.to_owned(), refreshed.table);
-            if writer.is_crowded() {
-                writer.settle(tables.values_mut().flat_map(Table::segments_mut))?;
-                writer.release();
-            }
-            refreshed.report.seconds = started.elapsed().as_micros() as f64 / 1e6;
-            report.tables.push(refreshed.report);
+        writer: &Writer,
+        journal: &Journal<'_>,
+        options: &RefreshOptions,
+        published: Option<&Manifest>,
+        mut next: Manifest,
+    ) -> Result<()> {
+        let base = published.map_or(0, |manifest| manifest.number);
+        let same_definition = published.filter(|manifest| manifest.model == next.model);
+        let is_unchanged = |manifest: &&Manifest| {
+            manifest.publication.folder == self.context.base
+                && manifest.tables.keys().eq(next.tables.keys())
+                && manifest.tables.values().zip(next.tables.values()).all(|(old, new)| reads_alike(old, new))
+        };
+        if let Some(published) = same_definition.filter(is_unchanged) {
+            check_open(&self.store.state()?)?;
+            next.tables.retain(|name, table| published.tables[name] != *table);
+            return writer.save_unpublished(&Unpublished { base, checked: next.tables, interrupted: Tables::new() });
         }
-        Ok(tables)
+        writer.settle_version(&mut next.tables)?;
+        options.cancel.check()?;
+        let (since, by) = same_definition
+            .map_or((base + 1, options.user()), |old| (old.publication.since, old.publication.by.clone()));
+        let publication = Publication { since, by, folder: self.context.base.clone() };
+        // A checkout lands before this commit or after it.
+        let state = self.store.lock_state()?;
+        check_open(&state.value)?;
+        writer.commit(&Manifest { number: base + 1, created_at: (self.clock)(), publication, ..next })?;
+        journal.update(|run| run.version = Some(base + 1));
+        Ok(())
     }
 }

@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch, new_null_array};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::SchemaRef;
 use chrono_tz::Tz;
-use tidemill_model::{Column, Error, Result};
+use tidemill_model::{Column, Error, Result, find_column};
 use tidemill_storage::encoding::Picks;
-use tidemill_storage::manifest::Segment;
+use tidemill_storage::manifest::{Segment, Table};
 use tidemill_storage::row_id::row_ids;
 use tidemill_storage::values::{UTC, batch_of, cast_in_zone, optional_ints, schema};
-use tidemill_storage::{Files, SegmentReader};
+use tidemill_storage::{Files, SegmentReader, Writer};
 
-use crate::ranges::Ranges;
+use crate::ranges::{Ranges, Router};
+use crate::write::SegmentWriter;
 
 const BLOCKS_PER_BATCH: usize = 32;
 const LARGE_SEGMENT_BYTES: u64 = 1 << 20;
@@ -133,6 +134,16 @@ impl Stored {
         Ok(count)
     }
 
+    /// Marks more rows of `segment` as deleted.
+    pub fn delete(&self, segment: &mut Segment, mut rows: Vec<u32>, writer: &Writer) -> Result<()> {
+        if !rows.is_empty() {
+            rows.extend(self.reader(segment).deleted()?.iter());
+            rows.sort_unstable();
+            segment.deleted = Some(writer.keep_deleted(rows)?);
+        }
+        Ok(())
+    }
+
     pub fn content(&self, segments: &[Segment]) -> Result<Content> {
         let mut content = Content::default();
         for segment in segments {
@@ -156,5 +167,61 @@ impl Stored {
         let same_bytes = old.len() == new.len()
             && old.iter().zip(new).all(|(old, new)| old.deleted.is_none() && old.chunks == new.chunks);
         Ok(same_bytes || self.content(old)? == self.content(new)?)
+    }
+}
+
+/// Reads a stored table's rows as other columns: matched by name, cast, and NULL where it has none.
+pub(crate) struct Reshape {
+    stored: Stored,
+    schema: SchemaRef,
+    /// For each column, the stored one.
+    origins: Vec<Option<usize>>,
+}
+
+impl Reshape {
+    pub fn new(files: &Arc<Files>, table: &Table, columns: &[Column]) -> Self {
+        let origins: Vec<_> = columns.iter().map(|column| find_column(&table.columns, &column.name).ok()).collect();
+        let mut cast = table.columns.clone();
+        origins
+            .iter()
+            .zip(columns)
+            .for_each(|(origin, column)| origin.iter().for_each(|at| cast[*at] = column.clone()));
+        let stored = Stored::new(files, &table.columns).cast_to(&cast, table.source_zone.unwrap_or(table.model_zone));
+        Self { stored, schema: schema(columns, UTC), origins }
+    }
+
+    pub fn changes_rows(&self) -> bool {
+        self.stored.schema != self.schema
+    }
+
+    pub fn scan(
+        &self,
+        segment: &Segment,
+        within: Option<&Ranges>,
+        mut visit: impl FnMut(RecordBatch) -> Result<()>,
+    ) -> Result<()> {
+        self.stored.scan(segment, &Vec::from_iter(self.origins.iter().flatten().copied()), within, |batch, rows| {
+            let mut read = batch.columns().iter();
+            let arrays = self.origins.iter().zip(self.schema.fields()).map(|(origin, field)| {
+                origin
+                    .and_then(|_| read.next().cloned())
+                    .unwrap_or_else(|| new_null_array(field.data_type(), rows.len()))
+            });
+            visit(batch_of(arrays.collect(), rows.len())?)
+        })
+    }
+
+    /// Writes the live rows of `segments` anew.
+    pub fn rewrite(
+        &self,
+        segments: &[Segment],
+        writer: &Writer,
+        key: &[usize],
+        sort_column: Option<usize>,
+    ) -> Result<Vec<Segment>> {
+        let router = Router::single(sort_column);
+        let mut writer = SegmentWriter::new(writer, key, &router);
+        segments.iter().try_for_each(|segment| self.scan(segment, None, |batch| writer.push(batch)))?;
+        Ok(writer.finish()?.into_iter().map(|(_, segment)| segment).collect())
     }
 }

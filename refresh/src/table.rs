@@ -1,23 +1,23 @@
 //! One table's refresh, from its plan to its next state.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
 use tidemill_model::window::Span;
-use tidemill_model::{Apply, ColumnType, Error, Result, SourceDef, TableMode, find_column};
+use tidemill_model::{Apply, Column, ColumnType, Load, Result, SourceDef, TableMode, find_column};
 use tidemill_sources::{Known, Predicate, Probe, Relation, Snapshot};
 use tidemill_storage::Writer;
-use tidemill_storage::history::TableReport;
 use tidemill_storage::manifest::{Fingerprint, Partition, Proof, Segment, Table};
 use tidemill_storage::parallel;
 
+use crate::company::Companies;
+use crate::journal::Task;
 use crate::plan::{Plan, Treatment};
-use crate::ranges::{Axis, Ranges};
+use crate::ranges::{Axis, Ranges, ordered_column};
 use crate::stored::Stored;
 use crate::watermark::Marked;
-use crate::{Load, RefreshOptions};
+use crate::{RefreshOptions, compact, guard};
 
 /// A table's plan, matched to its source.
 pub(crate) struct Prepared<'a> {
@@ -26,34 +26,37 @@ pub(crate) struct Prepared<'a> {
     pub axis: Option<Axis>,
     /// The `watermark` or `detect_changes` column.
     pub stamp: Option<usize>,
+    /// Set if only their rows are refreshed.
+    pub companies: Option<Companies>,
 }
 
 impl<'a> Prepared<'a> {
-    pub fn new(plan: Plan<'a>, snapshot: &Snapshot, relearn: bool) -> Result<Self> {
-        let known = plan.base().map_or(Known::default(), |base| Known {
-            columns: &base.columns,
-            notes: Some(&base.source_notes),
-            relearn,
-        });
-        let relation = snapshot.relation(plan.definition, known)?;
-        let ordered = |key: &str, name: &String| {
-            let column = find_column(&relation.columns, name).map_err(|error| error.within(format_args!("`{key}`")))?;
-            match &relation.columns[column].kind {
-                kind if kind.is_moment() || kind.is_integer() => Ok(column),
-                kind => Err(Error::model(format!(
-                    "`{key}` must name a date, a timestamp or an integer, and `{name}` is {kind}; choose another column, or set its type with `types`"
-                ))),
+    pub fn new(plan: Plan<'a>, snapshot: &Snapshot, options: &RefreshOptions, relearn: bool) -> Result<Self> {
+        let definition = plan.definition;
+        let relation = match plan.base() {
+            Some(base) if plan.is_reshaped => {
+                // The columns that stay are held to their stored types.
+                let offered = snapshot.relation(definition, Known::default())?;
+                let stored = |column: &Column| {
+                    find_column(&base.columns, &column.name).map_or(column, |at| &base.columns[at]).clone()
+                };
+                let columns: Vec<Column> = offered.columns.iter().map(stored).collect();
+                snapshot
+                    .relation(definition, Known { columns: &columns, notes: Some(&offered.notes()), relearn: true })?
             }
+            Some(base) => snapshot
+                .relation(definition, Known { columns: &base.columns, notes: Some(&base.source_notes), relearn })?,
+            None => snapshot.relation(definition, Known::default())?,
         };
-        let policy = plan.definition.incremental.as_ref();
-        let column = policy.map(|policy| ordered("column", &policy.column)).transpose()?;
-        let detected =
-            policy.and_then(|policy| policy.detect_changes.as_ref()).map(|name| ordered("detect_changes", name));
-        let stamp = detected
-            .or_else(|| plan.definition.watermark.as_ref().map(|name| ordered("watermark", name)))
-            .transpose()?;
-        let axis = column.map(|column| Axis { columns: relation.columns.clone(), column, zone: plan.model_zone });
-        Ok(Self { plan, relation, axis, stamp })
+        let (columns, policy) = (&relation.columns, definition.incremental.as_ref());
+        let axis = Axis::new(definition, columns, plan.model_zone)?;
+        let detected = policy.and_then(|policy| Some(("detect_changes", policy.detect_changes.as_ref()?)));
+        let stamp = detected.or(definition.watermark.as_ref().map(|name| ("watermark", name)));
+        let stamp = stamp.map(|(key, name)| ordered_column(columns, key, name)).transpose()?;
+        let companies =
+            definition.company_column.as_ref().map(|name| Companies::new(columns, name, &options.companies));
+        let companies = companies.transpose()?.filter(|_| plan.partial == Some("company"));
+        Ok(Self { plan, relation, axis, stamp, companies })
     }
 }
 
@@ -76,11 +79,12 @@ pub(crate) fn apply_of(plan: &Plan<'_>, source: &SourceDef, load: Load) -> Apply
     }
 }
 
-/// What all tables of a run share.
+/// What a table is refreshed with.
 #[derive(Clone, Copy)]
 pub(crate) struct Shared<'a> {
     pub writer: &'a Writer,
     pub options: &'a RefreshOptions,
+    pub task: Task<'a>,
     pub now: DateTime<Utc>,
 }
 
@@ -88,11 +92,13 @@ pub(crate) struct Shared<'a> {
 pub(crate) struct Work<'a> {
     pub writer: &'a Writer,
     pub options: &'a RefreshOptions,
+    pub task: Task<'a>,
     pub now: DateTime<Utc>,
     pub plan: &'a Plan<'a>,
     pub relation: &'a Relation,
     pub axis: Option<Axis>,
     pub stamp: Option<usize>,
+    pub companies: Option<&'a Companies>,
     pub sort_column: Option<usize>,
     pub interrupted: Option<Table>,
     /// Records the partitions that a long load has finished.
@@ -102,20 +108,14 @@ pub(crate) struct Work<'a> {
     /// For each partition, the rows that left it because their key turned up with another date.
     pub moved_out: BTreeMap<Span, u64>,
     pub reused: usize,
-    pub rows_read: AtomicU64,
-    pub replaced_values: Mutex<Vec<u64>>,
-}
 
-pub(crate) struct Refreshed {
-    pub table: Table,
-    pub report: TableReport,
-    pub warnings: Vec<String>,
+    pub replaced_values: Mutex<Vec<u64>>,
 }
 
 impl<'a> Work<'a> {
     pub fn new(
-        Shared { writer, options, now }: Shared<'a>,
-        Prepared { plan, relation, axis, stamp }: &'a Prepared<'a>,
+        Shared { writer, options, task, now }: Shared<'a>,
+        Prepared { plan, relation, axis, stamp, companies }: &'a Prepared<'a>,
         interrupted: Option<Table>,
         checkpoint: &'a (dyn Fn(&Table) -> Result<()> + Sync),
     ) -> Self {
@@ -148,14 +148,15 @@ impl<'a> Work<'a> {
             stored: Stored::new(&writer.files, &table.columns),
             moved_out: BTreeMap::new(),
             reused: 0,
-            rows_read: AtomicU64::new(0),
+            task,
+            companies: companies.as_ref(),
             replaced_values: Mutex::new(vec![0; table.columns.len()]),
             table,
         }
     }
 
     pub fn rows_read(&self) -> u64 {
-        self.rows_read.load(Ordering::Relaxed)
+        self.task.rows()
     }
 
     pub fn empty_partition(&self, span: Span) -> Partition {
@@ -164,14 +165,6 @@ impl<'a> Work<'a> {
 
     pub fn was_archive(&self, span: &Span) -> bool {
         self.plan.previous.is_some_and(|previous| previous.is_archive(span))
-    }
-
-    pub fn has_changed(&self, partition: &Partition) -> bool {
-        let before = self.plan.previous.map_or(&[][..], |previous| &previous.partitions);
-        before
-            .binary_search_by_key(&partition.span, |old| old.span)
-            .ok()
-            .is_none_or(|at| before[at].segments != partition.segments)
     }
 
     /// Whether the source is files, and they are those that the last complete look saw.
@@ -299,38 +292,38 @@ impl<'a> Work<'a> {
         }
     }
 
-    pub fn run(mut self, apply: Apply) -> Result<Refreshed> {
-        let mut report = TableReport::default();
-        report.table_name = self.plan.name.to_owned();
-        self.guard_drop()?;
-        let (action, reason) = match (self.axis.clone(), self.plan.window) {
-            _ if self.plan.definition.mode == TableMode::Direct => ("direct", "read live by each query".to_owned()),
-            (Some(axis), Some(window)) => {
+    pub fn run(mut self, apply: Apply) -> Result<Table> {
+        let plan = self.plan;
+        plan.afresh.iter().for_each(|reason| self.task.did("full", reason));
+        if let Some((previous, window)) = plan.previous.zip(plan.window).filter(|_| !self.options.discard_archive) {
+            guard::check_move(previous, &window, &self.writer.files)?;
+        }
+        let (action, reason) = match (self.companies, self.axis.clone().zip(plan.window)) {
+            _ if plan.definition.mode == TableMode::Direct => ("direct", "read live by each query".to_owned()),
+            (Some(companies), _) => ("company", self.lay_out().and_then(|_| self.refresh_companies(companies, apply))?),
+            (_, Some((axis, window))) => {
                 let displaced = self.lay_out()?;
                 let reason = self.refresh_window(&axis, &window, displaced)?;
-                (if self.plan.afresh.is_some() { "full" } else { "incremental" }, reason)
+                (if plan.afresh.is_some() { "full" } else { "incremental" }, reason)
             }
             _ => self.lay_out().and_then(|_| self.refresh_unwindowed(apply))?,
         };
         self.guard_archive()?;
-        self.compact()?;
+        compact::compact(&mut self.table, plan.previous, self.writer, self.sort_column, &self.options.cancel)?;
 
-        let old = self.plan.previous.map_or(&[][..], |previous| &previous.partitions);
-        let listed = || self.table.partitions.iter().filter(|partition| partition.is_listed());
-        let gone = old.iter().filter(|old| old.is_listed() && !listed().any(|new| new.span.contains(&old.span)));
-        report.partitions_changed =
-            (listed().filter(|partition| self.has_changed(partition)).count() + gone.count()) as u64;
-        report.rows_read = self.rows_read();
-        let is_idle = action != "direct" && action != "full" && report.rows_read == 0 && report.partitions_changed == 0;
-        report.action = self.plan.partial.unwrap_or(if is_idle { "skipped" } else { action }).to_owned();
-        report.reason = self
-            .plan
-            .afresh
-            .iter()
-            .chain(Some(&reason).filter(|reason| !reason.is_empty()))
-            .cloned()
-            .collect::<Vec<_>>()
-            .join("; ");
+        let changed = self.table.partitions_changed_since(plan.previous);
+        let is_idle = action != "direct" && action != "full" && self.rows_read() == 0 && changed == 0;
+        let action = match action {
+            _ if is_idle => "skipped",
+            "skipped" => "incremental",
+            action => action,
+        };
+        let reasons =
+            plan.afresh.as_deref().or(plan.is_reshaped.then_some("its columns changed, and its rows are kept"));
+        let reasons: Vec<&str> =
+            reasons.into_iter().chain([reason.as_str()]).filter(|reason| !reason.is_empty()).collect();
+        self.task.did(plan.partial.unwrap_or(action), reasons.join("; "));
+        self.task.changed_partitions(changed);
 
         let mut warnings = [self.plan.warnings.clone(), self.relation.warnings.clone()].concat();
         for (column, count) in
@@ -348,6 +341,7 @@ impl<'a> Work<'a> {
                 window.archive_start
             ));
         }
-        Ok(Refreshed { table: self.table, report, warnings })
+        warnings.into_iter().for_each(|warning| self.task.warn(warning));
+        Ok(self.table)
     }
 }

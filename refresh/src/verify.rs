@@ -2,18 +2,20 @@
 
 use arrow::array::RecordBatch;
 use tidemill_model::window::Span;
-use tidemill_model::{Cancel, ErrorKind, Result, find_column};
-use tidemill_sources::{Known, Predicate, Read, Relation};
+use tidemill_model::{Cancel, ErrorKind, Result};
+use tidemill_sources::{Known, Predicate, Read, Relation, Source};
 use tidemill_storage::Version;
 use tidemill_storage::manifest::{Partition, Table};
 use tidemill_storage::parallel;
 use tidemill_storage::row_id::{RowIdMap, row_ids};
 use tidemill_storage::values::optional_ints;
 
+use crate::import::by_source;
+use crate::journal::within;
 use crate::ranges::{Axis, Router};
-use crate::run::{Repairs, Snapshots, in_table};
+use crate::run::Repairs;
 use crate::stored::{Content, Stored, project};
-use crate::{Event, RefreshOptions, RefreshReport, Refresher, load, plan};
+use crate::{Event, RefreshOptions, RefreshReport, Refresher, choice, load};
 
 /// How a partition compares with its source.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -66,6 +68,21 @@ pub struct Verification {
 }
 
 impl Finding {
+    fn new(name: &str, partition: &Partition, source_rows: u64) -> Self {
+        Self {
+            table_name: name.to_owned(),
+            partition: partition.span.to_string(),
+            status: Status::Equal,
+            stored_rows: partition.rows(),
+            source_rows,
+            missing_rows: 0,
+            changed_rows: 0,
+            extra_rows: 0,
+            detail: None,
+            span: partition.span,
+        }
+    }
+
     /// Whether the partition should be reloaded.
     pub fn needs_repair(&self) -> bool {
         matches!(self.status, Status::Differs | Status::Damaged)
@@ -154,18 +171,7 @@ impl Comparison<'_> {
         let is_listed = |(partition, source): &(&Partition, Content)| partition.is_listed() || source.rows > 0;
         let pairs: Vec<_> = pairs.into_iter().filter(is_listed).collect();
         parallel::map(&pairs, self.relation.readers, &self.options.cancel, |(partition, source), _| {
-            let mut finding = Finding {
-                table_name: name.to_owned(),
-                partition: partition.span.to_string(),
-                status: Status::Equal,
-                stored_rows: partition.rows(),
-                source_rows: source.rows,
-                missing_rows: 0,
-                changed_rows: 0,
-                extra_rows: 0,
-                detail: None,
-                span: partition.span,
-            };
+            let mut finding = Finding::new(name, partition, source.rows);
             match self.stored.verify(&partition.segments).and_then(|()| self.stored.content(&partition.segments)) {
                 Ok(stored) if stored == *source => {}
                 Ok(_) => {
@@ -187,27 +193,38 @@ impl Comparison<'_> {
 
 impl Refresher {
     fn compare(&self, version: &Version, options: &RefreshOptions) -> Result<Vec<Finding>> {
-        let (manifest, mut snapshots, mut findings) = (&version.manifest, Snapshots::new(self, options), Vec::new());
-        for name in plan::chosen(&manifest.model, options)? {
-            let Some(table) = manifest.tables.get(name).filter(|table| !table.partitions.is_empty()) else { continue };
-            options.tell(Event::Table(name));
-            let mut compare = || {
-                let known = Known { columns: &table.columns, notes: Some(&table.source_notes), relearn: true };
-                let relation =
-                    snapshots.of(&manifest.model, &table.definition.source)?.relation(&table.definition, known)?;
-                let column = table
-                    .definition
-                    .incremental
-                    .as_ref()
-                    .map(|policy| find_column(&relation.columns, &policy.column))
-                    .transpose()?;
-                let axis =
-                    column.map(|column| Axis { columns: relation.columns.clone(), column, zone: table.model_zone });
-                let stored = Stored::new(&version.files, &table.columns)
-                    .cast_to(&relation.columns, table.source_zone.unwrap_or(table.model_zone));
-                Comparison { table, relation, axis, stored, options }.findings(name)
-            };
-            findings.extend(compare().map_err(in_table(name))?);
+        let (manifest, mut findings) = (&version.manifest, Vec::new());
+        let options = &options.resolved(&manifest.model)?;
+        let stored = choice::named(&manifest.model, options)
+            .filter(|name| manifest.tables.get(*name).is_some_and(|table| !table.partitions.is_empty()));
+        let (derived, imported): (Vec<_>, Vec<_>) =
+            stored.partition(|name| manifest.tables[*name].definition.is_derived());
+        for (source, names, gate) in by_source(&manifest.model, imported, options) {
+            let snapshot = Source::new(&manifest.model, source, &self.context)?.snapshot(&gate, &options.cancel)?;
+            for (name, table) in names.into_iter().map(|name| (name, &manifest.tables[name])) {
+                options.tell(Event::Started(name));
+                let compare = || {
+                    let known = Known { columns: &table.columns, notes: Some(&table.source_notes), relearn: true };
+                    let relation = snapshot.relation(&table.definition, known)?;
+                    let axis = Axis::new(&table.definition, &relation.columns, table.model_zone)?;
+                    let stored = Stored::new(&version.files, &table.columns)
+                        .cast_to(&relation.columns, table.source_zone.unwrap_or(table.model_zone));
+                    Comparison { table, relation, axis, stored, options }.findings(name)
+                };
+                findings.extend(compare().map_err(within("table", name))?);
+                options.tell(Event::Finished(name));
+            }
+        }
+        // A derived table has no source, so only its checksums are checked.
+        for (name, table) in derived.into_iter().map(|name| (name, &manifest.tables[name])) {
+            findings.extend(table.partitions.iter().filter(|partition| partition.is_listed()).map(|partition| {
+                let detail = Stored::new(&version.files, &table.columns)
+                    .verify(&partition.segments)
+                    .err()
+                    .map(|error| error.to_string());
+                let status = if detail.is_some() { Status::Damaged } else { Status::Equal };
+                Finding { status, detail, ..Finding::new(name, partition, partition.rows()) }
+            }));
         }
         Ok(findings)
     }
@@ -228,13 +245,17 @@ impl Refresher {
             discard_archive: options.discard_archive,
             cancel: options.cancel.clone(),
             progress: options.progress.clone(),
+            user: options.user.clone(),
             ..RefreshOptions::default()
         };
-        let report = self.recorded("repair", &options, |writer, report| {
+        let report = self.recorded("repair", &options, |writer, journal| {
             let manifest = latest()?.manifest;
-            let mut model = manifest.model;
-            manifest.tables.into_iter().for_each(|(name, table)| drop(model.tables.insert(name, table.definition)));
-            Self { model, ..self.clone() }.refresh_with(writer, &options, Some(&repairs), report)
+            Self { model: manifest.model, seen: manifest.number, ..self.clone() }.refresh_with(
+                writer,
+                journal,
+                &options,
+                Some(&repairs),
+            )
         })?;
         findings
             .iter_mut()

@@ -66,6 +66,11 @@ pub(crate) fn unread(relation: &Relation, column: usize, watermark: &Watermark) 
     Ranges::new(&relation.columns, column, [Some(intervals(&watermark.ranges).pop().unwrap_or(UNBOUNDED))])
 }
 
+/// The marks that are still checked, with those above them and NULL.
+pub(crate) fn remembered(relation: &Relation, column: usize, watermark: &Watermark) -> Ranges {
+    Ranges::new(&relation.columns, column, intervals(&watermark.ranges).into_iter().map(Some).chain([None]))
+}
+
 fn intervals(ranges: &[MarkRange]) -> Vec<Interval> {
     let ends = ranges.iter().skip(1).map(|next| next.from.unwrap_or(i64::MIN)).chain([i64::MAX]);
     ranges.iter().map(|range| range.from.unwrap_or(i64::MIN)).zip(ends).collect()

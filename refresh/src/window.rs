@@ -11,9 +11,11 @@ use tidemill_storage::parallel;
 
 use crate::load::{PARALLEL_ROWS_MIN, is_long};
 use crate::plan::{Plan, Treatment};
-use crate::ranges::{Axis, Ranges};
+use crate::ranges::{Axis, Ranges, Router};
+use crate::stored::Reshape;
 use crate::table::{Work, hashed_with};
 use crate::watermark::{Marked, unread};
+use crate::write::SegmentWriter;
 
 /// A probe that keeps `spans` apart, and each span's bucket in it.
 pub(crate) fn span_probe(plan: &Plan<'_>, axis: &Axis, spans: &[Span], hashed: Vec<usize>) -> (Probe, Vec<usize>) {
@@ -40,6 +42,23 @@ pub(crate) fn beyond_refresh(axis: &Axis, window: &Window) -> Ranges {
         axis.column,
         [Some((i64::MIN, axis.start_of(window.refresh_start)))].into_iter().chain(later),
     )
+}
+
+/// Joins pieces into the partitions of `layout` that they fill.
+pub(crate) fn merged(pieces: Vec<Partition>, layout: Vec<Span>) -> Vec<Partition> {
+    let (mut pieces, mut partitions) = (pieces.into_iter().peekable(), Vec::new());
+    for span in layout {
+        let mut parts: Vec<Partition> =
+            std::iter::from_fn(|| pieces.next_if(|piece| span.contains(&piece.span))).collect();
+        let days = |span: &Span| span.dates().map(|days| days.end - days.start).unwrap_or_default();
+        if parts.len() > 1 && parts.iter().map(|part| days(&part.span)).sum::<chrono::TimeDelta>() == days(&span) {
+            let refreshed_at = parts.iter().map(|part| part.refreshed_at).max().unwrap_or_default();
+            let segments = parts.into_iter().flat_map(|part| part.segments).collect();
+            parts = vec![Partition { span, segments, refreshed_at, proof: None }];
+        }
+        partitions.extend(parts);
+    }
+    partitions
 }
 
 impl Work<'_> {
@@ -186,38 +205,43 @@ impl Work<'_> {
         self.replace(reloaded.iter().copied().zip(new.into_iter().map(|(_, segments)| segments)).collect())
     }
 
-    /// A number that is no day would put every row in `future`.
-    fn check_day_numbers(&self, axis: &Axis) -> Result<()> {
-        let column = &self.table.columns[axis.column];
-        let greatest =
-            self.table.segments().filter_map(|segment| segment.chunks[axis.column].bounds).map(|(_, max)| max).max();
-        match greatest.filter(|greatest| column.kind.is_integer() && *greatest > 99_999_999) {
-            Some(value) => Err(Error::model(format!(
-                "column `{}` holds {value}, which is not a day written yyyymmdd",
-                column.name
-            ))),
-            None => Ok(()),
+    /// Moves the rows of stored periods that the window now cuts finer into their pieces, without reading the source.
+    fn split(&mut self, axis: &Axis, displaced: &mut Vec<Partition>) -> Result<()> {
+        let spans: Vec<Span> = self.table.partitions.iter().map(|partition| partition.span).collect();
+        let is_cut =
+            |old: &mut Partition| self.plan.afresh.is_none() && spans.iter().any(|span| old.span.contains(span));
+        for old in displaced.extract_if(.., is_cut).collect::<Vec<_>>() {
+            let (router, reshape) =
+                (Router::new(axis, &spans), Reshape::new(&self.writer.files, &self.table, &self.table.columns));
+            let (mut writer, kept) =
+                (SegmentWriter::new(self.writer, &self.relation.key, &router), axis.ranges(&spans));
+            old.segments
+                .iter()
+                .try_for_each(|segment| reshape.scan(segment, Some(&kept), |batch| writer.push(batch)))?;
+            writer.finish()?.into_iter().for_each(|(at, segment)| self.table.partitions[at].segments.push(segment));
         }
+        Ok(())
     }
 
-    /// Joins the pieces into the window's partitions, without reading the source.
-    fn merge(&mut self) {
-        let mut pieces = std::mem::take(&mut self.table.partitions).into_iter().peekable();
-        for span in self.plan.layout() {
-            let mut parts: Vec<Partition> =
-                std::iter::from_fn(|| pieces.next_if(|piece| span.contains(&piece.span))).collect();
-            let days = |span: &Span| span.dates().map(|days| days.end - days.start).unwrap_or_default();
-            if parts.len() > 1 && parts.iter().map(|part| days(&part.span)).sum::<chrono::TimeDelta>() == days(&span) {
-                let refreshed_at = parts.iter().map(|part| part.refreshed_at).max().unwrap_or(self.now);
-                parts = vec![Partition {
-                    span,
-                    segments: parts.into_iter().flat_map(|part| part.segments).collect(),
-                    refreshed_at,
-                    proof: None,
-                }];
-            }
-            self.table.partitions.extend(parts);
+    /// Archived partitions keep no proof. Those that a longer refresh window takes back get one from their rows.
+    fn prove_returning(&mut self, axis: &Axis, proofs: &[Option<Proof>]) -> Result<()> {
+        let is_returning = |at: &usize| {
+            let (span, treatment) = &self.plan.pieces[*at];
+            *treatment == Treatment::Check && self.was_archive(span) && !self.plan.is_reshaped
+        };
+        for at in (0..proofs.len()).filter(is_returning).collect::<Vec<_>>() {
+            self.table.partitions[at].proof = match (&proofs[at], self.stamp) {
+                (Some(Proof::Fingerprint(_)), Some(stamp)) => {
+                    let totals =
+                        self.totals(axis, &[&self.table.partitions[at].segments], &hashed_with(self.relation, stamp))?;
+                    Some(Proof::Fingerprint(totals[0]))
+                }
+                (mark, _) => {
+                    mark.clone().filter(|_| self.files_are_unchanged()).or(self.table.partitions[at].proof.take())
+                }
+            };
         }
+        Ok(())
     }
 
     /// Returns the reason to report.
@@ -226,6 +250,9 @@ impl Work<'_> {
         let covered = self.plan.covered();
         let mut proofs = vec![None; pieces.len()];
         covered.iter().zip(self.proofs(axis, &self.spans_at(&covered))?).for_each(|(at, proof)| proofs[*at] = proof);
+
+        self.split(axis, &mut displaced)?;
+        self.prove_returning(axis, &proofs)?;
 
         let (checked, forced): (Vec<usize>, Vec<usize>) = (0..pieces.len())
             .filter(|at| pieces[*at].1 != Treatment::Keep)
@@ -265,7 +292,7 @@ impl Work<'_> {
         displaced.extend(self.replace(emptied.into_iter().map(|at| (at, Vec::new())).collect())?);
         displaced.extend(self.reload(axis, &read)?);
         self.follow_moves(&reloaded, &displaced)?;
-        self.check_day_numbers(axis)?;
+        axis.check_day_numbers(&self.table)?;
 
         let rows_before = self.rows_read();
         match (marked, self.table.watermark.clone().zip(archive)) {
@@ -283,7 +310,7 @@ impl Work<'_> {
             self.table.partitions[at].proof = proofs[at].take().filter(is_proven);
         }
         let read_count = reloaded.iter().filter(|at| self.table.partitions[**at].is_listed()).count();
-        self.merge();
+        self.table.partitions = merged(std::mem::take(&mut self.table.partitions), self.plan.layout());
 
         let counts = [
             (read_count.saturating_sub(self.reused), "partition(s) loaded"),

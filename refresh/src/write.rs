@@ -115,6 +115,11 @@ impl<'a> SegmentWriter<'a> {
         if self.rows == 0 {
             return Ok(());
         }
+        let writer = self.writer;
+        writer.writes.pass(|| self.encode(rows_min))
+    }
+
+    fn encode(&mut self, rows_min: usize) -> Result<()> {
         let parts = self.split()?;
         let mut may_wait = std::mem::take(&mut self.rows) / 4;
         let batches = std::mem::take(&mut self.batches);

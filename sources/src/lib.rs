@@ -13,6 +13,7 @@ mod sql_text;
 mod sqlite;
 mod text_values;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -20,14 +21,15 @@ use arrow::array::{BooleanArray, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use chrono_tz::Tz;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use tidemill_model::{Cancel, Column, Error, Result, SourceDef, SourceKind, TableDef};
-use tidemill_storage::manifest::Fingerprint;
-
 pub use predicate::{Comparison, Predicate};
 pub use relation::{Known, Relation};
 pub use request::{Estimate, Function, Measure, Probe, Read, Slice, Term};
-
 pub use text_values::timestamp;
+use tidemill_model::{
+    Cancel, Column, Credentials, Error, ErrorKind, Model, Password, Result, SourceDef, SourceKind, TableDef,
+};
+use tidemill_storage::manifest::Fingerprint;
+use tidemill_storage::parallel::Gate;
 
 /// Rows in a batch that a connector builds.
 const BATCH_ROWS: usize = 8192;
@@ -46,13 +48,46 @@ pub struct RowFilter {
 
 pub type RowTest = Box<dyn Fn(&RecordBatch) -> Result<BooleanArray> + Send + Sync>;
 
-/// What a connector needs to know of the model around it.
+/// Gives a stored secret's value.
+pub trait Secrets: std::fmt::Debug + Send + Sync {
+    fn reveal(&self, name: &str) -> Result<String>;
+}
+
+/// What a connector needs to know of the program around it.
 #[derive(Debug, Clone)]
 pub struct Context {
     /// The folder that relative paths start from.
     pub base: PathBuf,
-    pub model_zone: Tz,
     pub compile_filter: fn(&str, &SchemaRef, Tz) -> Result<RowFilter>,
+    pub secrets: Arc<dyn Secrets>,
+    /// By source, the logins that take the place of its own.
+    pub credentials: HashMap<String, Credentials>,
+}
+
+impl Context {
+    /// The login for a source, as far as its URL does not give it.
+    fn login(&self, name: &str, definition: &SourceDef) -> Result<Login> {
+        let given = self.credentials.get(name);
+        let user = given.and_then(|given| given.user.clone());
+        // The source's own password is not that of another user.
+        let own = definition.password.as_ref().filter(|_| user.is_none());
+        let password = given.and_then(|given| given.password.as_ref()).or(own).map(|place| match place {
+            Password::Env(name) => environment(name),
+            Password::Secret(name) => self.secrets.reveal(name),
+            Password::File(path) => {
+                let path = self.base.join(path);
+                let text = std::fs::read_to_string(&path)
+                    .map_err(|error| Error::model(format!("the password file {}: {error}", path.display())))?;
+                Ok(text.trim_end_matches(['\r', '\n']).to_owned())
+            }
+        });
+        Ok(Login { user, password: password.transpose()? })
+    }
+}
+
+struct Login {
+    user: Option<String>,
+    password: Option<String>,
 }
 
 trait Connector: Send + Sync {
@@ -112,7 +147,7 @@ trait Reader: Send + Sync {
     }
 
     /// `None` if the rows must be read to be hashed.
-    fn fingerprints(&self, _probe: &Probe) -> Result<Option<Vec<Fingerprint>>> {
+    fn fingerprints(&self, _probe: &Probe, _gate: &Gate) -> Result<Option<Vec<Fingerprint>>> {
         Ok(None)
     }
 
@@ -144,43 +179,60 @@ pub struct Source {
 pub struct Snapshot {
     source: Arc<Source>,
     view: Box<dyn View>,
+    /// Each read passes it.
+    gate: Arc<Gate>,
     cancel: Cancel,
 }
 
 impl Source {
-    pub fn new(name: &str, definition: &SourceDef, context: &Context) -> Result<Arc<Self>> {
-        let zone = definition.time_zone.unwrap_or(context.model_zone);
+    pub fn new(model: &Model, name: &str, context: &Context) -> Result<Arc<Self>> {
+        let definition = model
+            .sources
+            .get(name)
+            .ok_or_else(|| Error::model(format!("its source `{name}` is gone; refresh the table")))?;
+        let zone = definition.time_zone.unwrap_or(model.time_zone);
         let connector = expand(&definition.url).and_then(|url| -> Result<Box<dyn Connector>> {
             Ok(match SourceKind::of(&url).map_err(Error::model)? {
-                SourceKind::Postgres => Box::new(postgres::Postgres::new(&url, definition, &context.base, zone)?),
+                SourceKind::Postgres => Box::new(postgres::Postgres::new(
+                    &url,
+                    definition,
+                    context.login(name, definition)?,
+                    &context.base,
+                    zone,
+                )?),
                 SourceKind::Sqlite => {
                     Box::new(sqlite::Sqlite::new(local_path(&url, "sqlite:", &context.base), definition, zone))
                 }
-                SourceKind::Files => {
-                    Box::new(files::Folder::new(local_path(&url, "file:", &context.base), context, zone))
-                }
+                SourceKind::Files => Box::new(files::Folder::new(
+                    local_path(&url, "file:", &context.base),
+                    context,
+                    zone,
+                    model.time_zone,
+                    definition.confined,
+                )),
             })
         });
         let connector = connector.map_err(|error| error.within(format_args!("source `{name}`")))?;
         Ok(Arc::new(Self {
             name: name.to_owned(),
             definition: definition.clone(),
-            model_zone: context.model_zone,
+            model_zone: model.time_zone,
             connector,
         }))
     }
 
-    /// The most reads that a refresh runs at once.
-    pub fn max_parallel_reads(&self) -> usize {
-        self.definition.max_parallel_reads.unwrap_or_else(|| tidemill_storage::parallel::cores().min(4))
-    }
-
-    pub fn snapshot(self: &Arc<Self>, readers: usize, cancel: &Cancel) -> Result<Snapshot> {
-        let view = self
-            .connector
-            .snapshot(readers, cancel)
+    pub fn snapshot(self: &Arc<Self>, gate: &Arc<Gate>, cancel: &Cancel) -> Result<Snapshot> {
+        let view = gate
+            .pass(|| self.connector.snapshot(gate.limit, cancel))
             .map_err(|error| error.within(format_args!("source `{}`", self.name)))?;
-        Ok(Snapshot { source: Arc::clone(self), view, cancel: cancel.clone() })
+        Ok(Snapshot { source: Arc::clone(self), view, gate: Arc::clone(gate), cancel: cancel.clone() })
+    }
+}
+
+impl Snapshot {
+    /// How many reads may run at once.
+    pub fn readers(&self) -> usize {
+        self.view.readers()
     }
 }
 
@@ -195,12 +247,23 @@ fn local_path(url: &str, scheme: &str, base: &Path) -> PathBuf {
     base.join(path).components().collect()
 }
 
+/// Fails if the file or folder of a source is not there, as when a drive is not mounted.
+fn check_present(path: &Path) -> Result<()> {
+    let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
+    path.metadata().map(drop).map_err(|error| Error::new(ErrorKind::Offline, format!("{}: {error}", path.display())))
+}
+
+/// Libraries that build their own TLS settings ask for the process's provider, and two are linked in.
+pub fn choose_tls_provider() {
+    drop(rustls::crypto::aws_lc_rs::default_provider().install_default());
+}
+
 fn environment(name: &str) -> Result<String> {
     std::env::var(name).map_err(|_| Error::model(format!("the environment variable `{name}` is not set")))
 }
 
 /// Replaces each `${NAME}`.
-fn expand(text: &str) -> Result<String> {
+pub fn expand(text: &str) -> Result<String> {
     let mut parts = text.split("${");
     let start = parts.next().unwrap_or_default().to_owned();
     parts.try_fold(start, |expanded, part| {

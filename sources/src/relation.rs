@@ -8,6 +8,7 @@ use chrono_tz::Tz;
 use tidemill_model::zone::{self, MICROS_PER_DAY};
 use tidemill_model::{Cancel, Column, ColumnType, Error, Result, TableDef, find_column};
 use tidemill_storage::manifest::Fingerprint;
+use tidemill_storage::parallel::Gate;
 use tidemill_storage::values::{UTC, batch_of, optional_ints};
 
 use crate::{Comparison, Estimate, Predicate, Probe, Read, Reader, Sink, Slice, Snapshot, Term, hash};
@@ -38,6 +39,8 @@ pub struct Relation {
     pub warnings: Vec<String>,
     /// How many reads may run at once.
     pub readers: usize,
+    /// Each read passes it.
+    pub gate: Arc<Gate>,
     reader: Box<dyn Reader>,
     /// Each column's position at the source.
     positions: Vec<usize>,
@@ -73,7 +76,7 @@ pub(crate) fn overrides(definition: &TableDef, columns: &[Column]) -> Result<Vec
 impl Snapshot {
     pub fn relation(&self, definition: &TableDef, known: Known<'_>) -> Result<Relation> {
         const WAY_OUT: &str = "restore it, or take the source as it now is with `refresh --load full`";
-        let reader = self.view.table(definition, known)?;
+        let reader = self.gate.pass(|| self.view.table(definition, known))?;
         let offered = reader.columns();
         if let Some(twin) =
             (1..offered.len()).find(|at| offered[..*at].iter().any(|column| column.name == offered[*at].name))
@@ -101,7 +104,7 @@ impl Snapshot {
         for added in (0..offered.len()).filter(|at| definition.columns.is_none() && !positions.contains(at)) {
             let name = &offered[added].name;
             warnings
-                .push(format!("the source has a new column `{name}`, which is ignored until `refresh --load full`"));
+                .push(format!("the source has a new column `{name}`, which is ignored until `columns` names it or `refresh --load full`"));
         }
 
         let model_zone = self.source.model_zone;
@@ -132,6 +135,7 @@ impl Snapshot {
             key,
             warnings,
             readers: self.view.readers(),
+            gate: Arc::clone(&self.gate),
             reader,
             positions,
             zones,
@@ -244,7 +248,7 @@ impl Relation {
 
     /// Returns, for the first columns read, how many values had no equal in tidemill and were replaced.
     pub fn read(&self, read: &Read, cancel: &Cancel, sink: Sink<'_>) -> Result<Vec<u64>> {
-        self.reader.read(&self.source_read(read), cancel, &mut |batch| {
+        let sink = &mut |batch: RecordBatch| {
             cancel.check()?;
             let mut arrays = batch.columns().to_vec();
             for (array, zone) in
@@ -253,7 +257,8 @@ impl Relation {
                 *array = shifted(array, Some(UTC), |wall| zone::to_instant(&zone, wall));
             }
             sink(batch_of(arrays, batch.num_rows())?)
-        })
+        };
+        self.gate.pass(|| self.reader.read(&self.source_read(read), cancel, sink))
     }
 
     /// Physical parts that together hold the rows that pass `filter`, or none if they are best read at once.
@@ -280,11 +285,13 @@ impl Relation {
     }
 
     pub fn poll(&self, sql: &str, column: usize, bounds: [i64; 2]) -> Result<String> {
-        self.reader.poll(sql, self.positions[column], bounds.map(|bound| self.source_bound(column, bound)))
+        self.gate.pass(|| {
+            self.reader.poll(sql, self.positions[column], bounds.map(|bound| self.source_bound(column, bound)))
+        })
     }
 
     pub fn fingerprints(&self, probe: &Probe) -> Result<Vec<Fingerprint>> {
-        if let Some(found) = self.reader.fingerprints(&self.source_probe(probe))? {
+        if let Some(found) = self.reader.fingerprints(&self.source_probe(probe), &self.gate)? {
             return Ok(found);
         }
         let mut found = vec![Fingerprint::default(); probe.buckets()];

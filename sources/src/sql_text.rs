@@ -3,17 +3,10 @@
 use arrow::array::ArrayRef;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use tidemill_model::range_query::RangeQuery;
+pub(crate) use tidemill_model::syntax::{identifier, quoted};
 use tidemill_model::{Error, Result, TableDef};
 
 use crate::{Comparison, Predicate};
-
-pub(crate) fn identifier(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
-}
-
-pub(crate) fn quoted(text: &str) -> String {
-    format!("'{}'", text.replace('\'', "''"))
-}
 
 /// Each value as databases write it, without quotes; `None` for NULL.
 pub(crate) fn value_texts(values: &ArrayRef) -> Vec<Option<String>> {

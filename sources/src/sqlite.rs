@@ -16,7 +16,6 @@ use tidemill_model::zone::{MICROS_PER_DAY, MICROS_PER_SECOND};
 use tidemill_model::{
     Cancel, Column, ColumnType, Error, ErrorKind, Result, SourceDef, TableDef, find_column, suggestion,
 };
-
 use tidemill_storage::values::optional_ints;
 
 use crate::builder::{BatchBuilder, ColumnBuilder, Misfit, Pushed, WRONG_TYPE};
@@ -85,6 +84,7 @@ impl Sqlite {
 
 impl Connector for Sqlite {
     fn snapshot(&self, _readers: usize, _cancel: &Cancel) -> Result<Box<dyn View>> {
+        crate::check_present(&self.path)?;
         let connection = self.begin().map_err(|error| failed(error).within(self.path.display()))?;
         Ok(Box::new(Transaction {
             connection: Arc::new(Mutex::new(connection)),

@@ -10,15 +10,12 @@ use datafusion::common::{DFSchema, DataFusionError, Result, plan_err};
 use datafusion::logical_expr::{EmptyRelation, LogicalPlan, LogicalPlanBuilder};
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::sqlparser::ast::ExprWithAlias;
-use datafusion::sql::sqlparser::dialect::GenericDialect;
-use datafusion::sql::sqlparser::parser::Parser;
-use datafusion::sql::sqlparser::tokenizer::Token;
 use tidemill_model::Error;
 use tidemill_sources::RowFilter;
 use tidemill_storage::values::{arrow_type, batch_of, column_type};
 
 use crate::error::from_datafusion;
-use crate::{parse, semantics, syntax, table};
+use crate::{parse, semantics, table};
 
 /// Compiles a condition on the columns of `schema`.
 pub fn compile_filter(sql: &str, schema: &SchemaRef, zone: Tz) -> tidemill_model::Result<RowFilter> {
@@ -27,11 +24,8 @@ pub fn compile_filter(sql: &str, schema: &SchemaRef, zone: Tz) -> tidemill_model
 
 fn compile(sql: &str, schema: &Schema, zone: Tz) -> Result<RowFilter> {
     let folded = table::folded(schema);
-    let (tokens, _) = parse::tokens(sql, |name| schema.index_of(name).is_ok() && folded.index_of(name).is_err())?;
-    let mut parser = Parser::new(&GenericDialect).with_tokens_with_locations(tokens);
-    let mut expr = parser.parse_expr()?;
-    parser.expect_token(&Token::EOF)?;
-    syntax::correct(&mut expr)?;
+    let is_folded = |name: &str| schema.index_of(name).is_ok() && folded.index_of(name).is_err();
+    let expr = parse::expression(sql, is_folded, &Default::default())?;
 
     let in_zone =
         |data_type: &DataType| column_type(data_type).map_or(data_type.clone(), |kind| arrow_type(&kind, zone.name()));

@@ -1,16 +1,16 @@
 //! Queries on one version of a model.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
+use chrono_tz::Tz;
 use datafusion::arrow::array::{ArrayRef, RecordBatch, StringArray};
-use datafusion::arrow::datatypes::{Schema, SchemaRef};
-use datafusion::catalog::{CatalogProvider, MemoryCatalogProvider, MemorySchemaProvider, SchemaProvider};
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::catalog::{CatalogProvider, MemoryCatalogProvider};
+use datafusion::common::Result;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::common::{Constraint, Constraints, Result, TableReference, plan_err};
 use datafusion::execution::SessionState;
-use datafusion::execution::context::SQLOptions;
 use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::logical_expr::{Expr, LogicalPlan, Volatility};
@@ -19,21 +19,20 @@ use datafusion::prelude::SessionConfig;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
-use tidemill_model::{Error, suggestion};
+use tidemill_model::Error;
+use tidemill_model::syntax::identifier;
 use tidemill_sources::Context;
-use tidemill_storage::values::{batch_with, schema};
+use tidemill_storage::values::batch_with;
 use tidemill_storage::{Files, Store, Version};
 
+use crate::catalog::{Catalog, Logical};
 use crate::encoded::Cache;
-use crate::error::{external, from_datafusion};
-use crate::live::{self, Live, Sources};
+use crate::error::from_datafusion;
 use crate::operator::{BatchStream, Shared, is_light, physical};
-use crate::parse::{self, Spellings};
 use crate::rewrite::{Rewriter, Scope};
-use crate::semantics;
-use crate::syntax::NAME_END;
-use crate::system::{self, System};
-use crate::table::{self, ModelTable, Rows};
+use crate::system::{self, Asking, Caller, System};
+use crate::table::ModelTable;
+use crate::{lineage, live, semantics};
 
 const CATALOG: &str = "tidemill";
 /// The cache may take this part of the queries' memory, on top of it.
@@ -74,214 +73,201 @@ pub struct Batches {
     pub stream: BoxStream<'static, tidemill_model::Result<RecordBatch>>,
 }
 
-/// A logical plan that is ready to run, and the names to give its columns.
+/// What a session is built from, beside its version.
+#[derive(Clone, Copy)]
+pub struct Setting<'a> {
+    pub store: &'a Store,
+    pub context: &'a Context,
+    pub resources: &'a Resources,
+    /// In place of the model's.
+    pub zone: Option<Tz>,
+}
+
+/// What one query is run with.
 #[derive(Clone)]
-struct Planned {
-    plan: LogicalPlan,
-    names: Vec<String>,
-    is_explained: bool,
+pub struct Request {
+    pub options: QueryOptions,
+    pub now: DateTime<Utc>,
+    /// `None` for a program that has the store's files open anyway.
+    pub caller: Option<Arc<dyn Caller>>,
+}
+
+/// A table or view, as a catalog lists it.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Listed {
+    /// `public` or `system`.
+    pub schema: &'static str,
+    /// As it is spelled in the model.
+    pub name: String,
+    /// A view's query.
+    pub view: Option<String>,
+    /// With calculated columns and lookups.
+    pub columns: SchemaRef,
+    /// The positions of the primary key's columns, if it has one that is never NULL.
+    pub key: Vec<usize>,
+    /// The stored rows.
+    pub rows: u64,
+    /// Their size.
+    pub bytes: u64,
 }
 
 pub struct Session {
-    state: SessionState,
-    store: Store,
-    version: Option<Arc<Version>>,
+    state: Arc<SessionState>,
+    catalog: Arc<Catalog>,
     files: Arc<Files>,
-    tables: HashMap<String, Arc<Rows>>,
-    /// For each table by its folded name, the columns that SQL sees folded.
-    spellings: HashMap<String, Spellings>,
-    /// The stored names, as they are spelled, that SQL sees folded.
-    folded: HashSet<String>,
-    plans: Mutex<HashMap<(String, QueryOptions), Planned>>,
+    plans: Mutex<HashMap<(String, QueryOptions), Arc<Logical>>>,
+}
+
+/// A stored table or a view needs a name for each column.
+pub fn check_distinct(names: &[String]) -> tidemill_model::Result<()> {
+    let mut seen = std::collections::HashSet::new();
+    let twin = names.iter().find(|name| !seen.insert(*name));
+    twin.map_or(Ok(()), |name| Err(Error::model(format!("two columns are named `{name}`; rename one with AS"))))
+}
+
+fn renamed(schema: &Schema, names: &[String]) -> SchemaRef {
+    let fields = schema.fields().iter().zip(names).map(|(field, name)| field.as_ref().clone().with_name(name));
+    Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+}
+
+fn explained_schema() -> SchemaRef {
+    Arc::new(Schema::new(["plan_type", "plan"].map(|name| Field::new(name, DataType::Utf8, false)).to_vec()))
 }
 
 impl Session {
     /// Without a version, only the system tables can be read. What an `earlier` session has opened stays open.
     pub fn new(
-        store: &Store,
-        version: Option<Version>,
-        context: &Context,
-        resources: &Resources,
-        earlier: Option<&Self>,
-    ) -> tidemill_model::Result<Self> {
-        Self::build(store, version.map(Arc::new), context, resources, earlier).map_err(from_datafusion)
-    }
-
-    fn build(
-        store: &Store,
+        setting: Setting<'_>,
         version: Option<Arc<Version>>,
-        context: &Context,
-        resources: &Resources,
         earlier: Option<&Self>,
-    ) -> Result<Self> {
+    ) -> Result<Arc<Self>, Error> {
+        let Setting { store, context, resources, zone } = setting;
         // Segments that stay keep their mappings, and those of files that have gone are let go.
-        let (files, mut tables) =
-            (earlier.map_or_else(|| store.files(), |earlier| Arc::clone(&earlier.files)), HashMap::new());
-        files.unmap();
-        let zone = version.as_ref().map_or(context.model_zone, |version| version.manifest.model.time_zone);
-        let (public, mut spellings, mut folded, mut distinct) =
-            (MemorySchemaProvider::new(), HashMap::new(), HashSet::new(), HashSet::new());
-        if let Some(version) = &version {
-            let sources = Arc::new(Sources::new(version.manifest.model.sources.clone(), context.clone()));
-            for (name, stored) in &version.manifest.tables {
-                let schema = table::folded(&schema(&stored.columns, zone.name()));
-                let mut own = Spellings::new();
-                for (field, column) in schema.fields().iter().zip(&stored.columns) {
-                    if *field.name() == column.name {
-                        distinct.insert(column.name.clone());
-                    } else {
-                        own.insert(field.name().clone(), column.name.clone());
-                    }
-                }
-                folded.extend(
-                    own.values().cloned().chain(Some(name.clone()).filter(|name| *name != name.to_ascii_lowercase())),
-                );
-                spellings.insert(name.to_ascii_lowercase(), own);
-                let live = stored
-                    .definition
-                    .has_live_rows()
-                    .then(|| Live::new(name, stored, &sources).map(Arc::new))
-                    .transpose()
-                    .map_err(external)?;
-                let (owner, before) = (
-                    format!("{}/{name}", store.folder().display()),
-                    earlier.and_then(|earlier| earlier.tables.get(name)),
-                );
-                let rows =
-                    Arc::new(Rows::new(owner, schema, stored.segments(), &files, &stored.key, before.map(Arc::as_ref)));
-                // A live row may be a stored one that has moved.
-                let is_primary = !stored.key.is_empty()
-                    && live.is_none()
-                    && stored.segments().all(|segment| stored.key.iter().all(|at| segment.chunks[*at].nulls == 0));
-                let constraints = Constraints::new_unverified(
-                    is_primary.then(|| Constraint::PrimaryKey(stored.key.clone())).into_iter().collect(),
-                );
-                tables.insert(name.clone(), Arc::clone(&rows));
-                public.register_table(
-                    name.to_ascii_lowercase(),
-                    Arc::new(ModelTable { name: name.clone(), rows, live, constraints }),
-                )?;
-            }
-        }
-        folded.retain(|name| !distinct.contains(name));
-        let catalog = MemoryCatalogProvider::new();
-        catalog.register_schema("public", Arc::new(public))?;
-        catalog.register_schema(
-            system::SCHEMA,
-            Arc::new(System { store: store.clone(), version: version.clone(), zone }),
-        )?;
-        let config = SessionConfig::new()
-            .with_default_catalog_and_schema(CATALOG, "public")
-            .with_create_default_catalog_and_schema(false)
-            .with_information_schema(true)
-            .with_target_partitions(resources.shared.threads)
-            .with_extension(Arc::clone(&resources.shared));
-        let state =
-            semantics::state(zone, config, |builder| builder.with_runtime_env(Arc::clone(&resources.environment)))?;
-        state.catalog_list().register_catalog(CATALOG.to_owned(), Arc::new(catalog));
-        Ok(Self { state, store: store.clone(), version, files, tables, spellings, folded, plans: Mutex::default() })
-    }
-
-    pub fn version(&self) -> Option<u64> {
-        self.version.as_ref().map(|version| version.manifest.number)
-    }
-
-    /// Names the table that is missing, and returns the folded names of the model's tables that the statement reads.
-    fn check_tables(&self, references: Vec<TableReference>) -> Result<Vec<String>> {
-        let own = references.iter().filter(|reference| reference.schema().is_none_or(|schema| schema == "public"));
-        let own: Vec<String> = own
-            .map(|reference| reference.table().to_owned())
-            .filter(|name| !self.state.table_functions().contains_key(name) || self.spellings.contains_key(name))
-            .collect();
-        match (own.iter().find(|name| !self.spellings.contains_key(*name)), &self.version) {
-            (None, _) => Ok(own),
-            (Some(_), None) => Err(external(self.store.unrefreshed())),
-            (Some(name), Some(version)) => {
-                plan_err!(
-                    "there is no table `{name}`: {}",
-                    suggestion(name, version.manifest.tables.keys().map(String::as_str))
-                )
-            }
-        }
-    }
-
-    /// Also says whether the plan holds for as long as the version does.
-    async fn plan(&self, sql: &str, options: QueryOptions, state: &Arc<SessionState>) -> Result<(Planned, bool)> {
-        let parse::Parsed { statement, written } = parse::parse(sql, |name| self.folded.contains(name))?;
-        let tables = self.check_tables(state.resolve_table_references(&statement)?)?;
-        let plan = state.statement_to_plan(statement).await?;
-        SQLOptions::new()
-            .with_allow_ddl(false)
-            .with_allow_dml(false)
-            .with_allow_statements(false)
-            .verify_plan(&plan)
-            .or_else(|_| plan_err!("{}", parse::READ_ONLY))?;
-        let (plan, is_explained) = match plan {
-            LogicalPlan::Explain(explain) => (Arc::unwrap_or_clone(explain.plan), true),
-            other => (other, false),
+        let files = earlier.map(|earlier| &earlier.files).or(version.as_ref().map(|version| &version.files));
+        let files = files.map_or_else(|| store.files(), Arc::clone);
+        earlier.iter().for_each(|_| files.unmap());
+        let zone = zone.or(version.as_ref().map(|version| version.manifest.model.time_zone)).unwrap_or(Tz::UTC);
+        let catalog = Arc::new(Catalog::new(
+            store,
+            version.clone(),
+            &files,
+            context,
+            zone,
+            earlier.map(|earlier| &*earlier.catalog),
+        )?);
+        let build = || {
+            let schemas = MemoryCatalogProvider::new();
+            schemas.register_schema("public", Arc::clone(&catalog) as _)?;
+            schemas.register_schema(system::SCHEMA, Arc::new(System { store: store.clone(), version, zone }))?;
+            let config = SessionConfig::new()
+                .with_default_catalog_and_schema(CATALOG, "public")
+                .with_create_default_catalog_and_schema(false)
+                .with_information_schema(true)
+                .with_target_partitions(resources.shared.threads)
+                .with_extension(Arc::clone(&resources.shared));
+            let state =
+                semantics::state(zone, config, |builder| builder.with_runtime_env(Arc::clone(&resources.environment)))?;
+            state.catalog_list().register_catalog(CATALOG.to_owned(), Arc::new(schemas));
+            Ok(Arc::new(state))
         };
-        let spelled = |(table, field): (Option<&TableReference>, &Arc<datafusion::arrow::datatypes::Field>)| {
-            let name = field.name().split(NAME_END).next().unwrap_or_default();
-            let own = table.map(TableReference::table).filter(|table| self.spellings.contains_key(*table));
-            let stored = || {
-                own.map_or_else(
-                    || tables.iter().find_map(|table| self.spellings[table].get(name)),
-                    |own| self.spellings[own].get(name),
-                )
+        let state = build().map_err(from_datafusion)?;
+        catalog.state.get_or_init(|| Arc::downgrade(&state));
+        Ok(Arc::new(Self { state, catalog, files, plans: Mutex::default() }))
+    }
+
+    pub fn version(&self) -> Option<&Arc<Version>> {
+        self.catalog.version.as_ref()
+    }
+
+    fn start(&self, request: &Request, is_light: bool) -> Arc<SessionState> {
+        let mut state = SessionState::clone(&self.state);
+        if is_light {
+            state.config_mut().options_mut().execution.target_partitions = 1;
+        }
+        if let Some(caller) = &request.caller {
+            state.config_mut().set_extension(Arc::new(Asking(Arc::clone(caller))));
+        }
+        state.mark_start_execution();
+        state.execution_props_mut().query_execution_start_time = Some(request.now);
+        Arc::new(state)
+    }
+
+    /// The columns that `sql` would give.
+    pub async fn describe(&self, sql: &str) -> Result<SchemaRef, Error> {
+        let described = async {
+            let Logical { plan, names, is_explained } = self.catalog.plan(sql, &self.state).await?;
+            let plan = self.state.analyzer().execute_and_check(plan, self.state.config_options(), |_, _| {})?;
+            Ok(if is_explained { explained_schema() } else { renamed(plan.schema().as_arrow(), &names) })
+        };
+        described.await.map_err(from_datafusion)
+    }
+
+    /// The types that the places of `$1`, `$2` and so on call for, by those names.
+    pub async fn parameter_types(&self, sql: &str) -> Result<HashMap<String, Option<DataType>>, Error> {
+        let planned = self.catalog.plan(sql, &self.state).await;
+        planned.and_then(|logical| logical.plan.get_parameter_types()).map_err(from_datafusion)
+    }
+
+    /// The same for as long as the result of `sql` is. `None` if it may differ each time.
+    pub async fn digest(&self, sql: &str, request: &Request) -> Result<Option<String>, Error> {
+        let state = self.start(request, true);
+        let planned = self.catalog.plan(sql, &state).await;
+        planned.and_then(|logical| lineage::digest(&state.optimize(&logical.plan)?, &state)).map_err(from_datafusion)
+    }
+
+    /// The tables and views that can be queried.
+    pub async fn listing(&self) -> Vec<Listed> {
+        let own = self.catalog.names().into_iter().map(|name| ("public", name));
+        let mut listing = Vec::new();
+        for (schema, name) in own.chain(system::NAMES.map(|name| (system::SCHEMA, name))) {
+            let folded = name.to_ascii_lowercase();
+            let Ok(columns) = self.describe(&format!("SELECT * FROM {schema}.{}", identifier(&folded))).await else {
+                continue;
             };
-            written.get(name).filter(|_| own.is_none()).or_else(stored).map_or(name, String::as_str).to_owned()
-        };
-        let (names, is_lasting) = (plan.schema().iter().map(spelled).collect(), is_lasting(&plan));
-        let optimized = live::prune(state.optimize(&plan)?, state).await?;
-        let plan =
-            Rewriter { scope: if options.plain { Scope::Plain } else { Scope::Everything }, caches: !options.no_cache }
-                .rewrite(optimized)?;
-        Ok((Planned { plan, names, is_explained }, is_lasting))
+            let table = self.catalog.tables.get(&folded).filter(|_| schema == "public");
+            let view = self.catalog.views.get(&folded).filter(|_| schema == "public").map(|(_, sql)| sql.clone());
+            let (key, rows) = table
+                .map(|table| (table.primary_key(), crate::table::row_count(&table.rows.segments) as u64))
+                .unwrap_or_default();
+            let bytes = table.iter().flat_map(|table| &table.rows.segments).map(|reader| reader.segment.blob.len).sum();
+            listing.push(Listed { schema, name: name.to_owned(), view, columns, key, rows, bytes });
+        }
+        listing
     }
 
-    async fn run(&self, sql: &str, options: QueryOptions, now: DateTime<Utc>) -> Result<(SchemaRef, BatchStream)> {
-        let start = |is_light: bool| {
-            let mut state = self.state.clone();
-            if is_light {
-                state.config_mut().options_mut().execution.target_partitions = 1;
-            }
-            state.mark_start_execution();
-            state.execution_props_mut().query_execution_start_time = Some(now);
-            Arc::new(state)
-        };
-        let key = (sql.to_owned(), options);
-        let known = self.plans.lock().get(&key).cloned();
-        let Planned { plan, names, is_explained } = match known {
-            Some(planned) => planned,
-            None => {
-                let (planned, is_lasting) = self.plan(sql, options, &start(false)).await?;
-                let mut plans = self.plans.lock();
-                if plans.len() == PLANS_MAX {
-                    plans.clear();
-                }
-                plans.extend((is_lasting && sql.len() <= PLANNED_SQL_BYTES_MAX).then(|| (key, planned.clone())));
-                planned
-            }
-        };
-        let state = start(is_light(&plan));
-        let executable = physical(&plan, &state).await?;
-        if is_explained {
+    async fn planned(&self, sql: &str, request: &Request) -> Result<Arc<Logical>> {
+        let (options, key) = (request.options, (sql.to_owned(), request.options));
+        if let Some(known) = self.plans.lock().get(&key) {
+            return Ok(Arc::clone(known));
+        }
+        let state = self.start(request, false);
+        let logical = self.catalog.plan(sql, &state).await?;
+        let optimized = live::prune(state.optimize(&logical.plan)?, &state).await?;
+        let scope = if options.plain { Scope::Plain } else { Scope::Everything };
+        let is_kept = is_lasting(&logical.plan) && sql.len() <= PLANNED_SQL_BYTES_MAX;
+        let planned =
+            Arc::new(Logical { plan: Rewriter { scope, caches: !options.no_cache }.rewrite(optimized)?, ..logical });
+        let mut plans = self.plans.lock();
+        if plans.len() == PLANS_MAX {
+            plans.clear();
+        }
+        plans.extend(is_kept.then(|| (key, Arc::clone(&planned))));
+        Ok(planned)
+    }
+
+    async fn run(&self, sql: &str, request: &Request) -> Result<(SchemaRef, BatchStream)> {
+        let Logical { plan, names, is_explained } = &*self.planned(sql, request).await?;
+        let state = self.start(request, is_light(plan));
+        let executable = physical(plan, &state).await?;
+        if *is_explained {
             let column = |values: [String; 2]| Arc::new(StringArray::from_iter_values(values)) as ArrayRef;
             let plans = [plan.display_indent().to_string(), displayable(executable.as_ref()).indent(false).to_string()];
-            let batch = RecordBatch::try_from_iter([
-                ("plan_type", column(["logical_plan", "physical_plan"].map(str::to_owned))),
-                ("plan", column(plans)),
-            ])?;
+            let columns = vec![column(["logical_plan", "physical_plan"].map(str::to_owned)), column(plans)];
+            let batch = RecordBatch::try_new(explained_schema(), columns)?;
             return Ok((batch.schema(), futures::stream::iter([Ok(batch)]).boxed()));
         }
-        let fields = executable
-            .schema()
-            .fields()
-            .iter()
-            .zip(names)
-            .map(|(field, name)| field.as_ref().clone().with_name(name))
-            .collect::<Vec<_>>();
-        let schema = Arc::new(Schema::new(fields));
+        let schema = renamed(&executable.schema(), names);
         let renamed = Arc::clone(&schema);
         let batches = execute_stream(executable, state.task_ctx())?.map(move |batch| {
             let (_, columns, rows) = batch?.into_parts();
@@ -290,10 +276,10 @@ impl Session {
         Ok((schema, batches.boxed()))
     }
 
-    /// Runs one statement. The result keeps the version whole until it is dropped.
-    pub async fn query(&self, sql: &str, options: QueryOptions, now: DateTime<Utc>) -> Result<Batches, Error> {
-        let (schema, stream) = self.run(sql, options, now).await.map_err(from_datafusion)?;
-        let pinned = self.version.clone();
+    /// Runs one statement. The result keeps the session, and so its version, until it is dropped.
+    pub async fn query(self: &Arc<Self>, sql: &str, request: &Request) -> Result<Batches, Error> {
+        let (schema, stream) = self.run(sql, request).await.map_err(from_datafusion)?;
+        let pinned = Arc::clone(self);
         Ok(Batches { schema, stream: stream.map_err(from_datafusion).inspect(move |_| _ = &pinned).boxed() })
     }
 }

@@ -1,55 +1,41 @@
-//! The tables `system.partitions` and `system.history`, made when a query names them.
+//! The tables of the schema `system`, whose rows are made when a query reads them.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use chrono::{DateTime, NaiveDate, Utc};
+use chrono::NaiveDate;
 use chrono_tz::Tz;
-use datafusion::arrow::array::{
-    ArrayRef, Date32Array, Float64Array, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray,
-};
-use datafusion::catalog::{MemTable, SchemaProvider, TableProvider};
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::catalog::{MemTable, SchemaProvider, Session, TableProvider};
 use datafusion::common::Result;
+use datafusion::logical_expr::{Expr, TableType};
+use datafusion::physical_plan::ExecutionPlan;
 use tidemill_model::window::Span;
-use tidemill_storage::history::{Run, TableReport};
+use tidemill_storage::history::{Run, RunStep};
 use tidemill_storage::manifest::Partition;
-use tidemill_storage::{Store, Version};
+use tidemill_storage::{Columns, Store, Version};
 
 use crate::error::external;
 
 pub(crate) const SCHEMA: &str = "system";
-const NAMES: [&str; 2] = ["partitions", "history"];
+pub(crate) const NAMES: [&str; 6] = ["partitions", "versions", "history", "history_steps", "all_history", "usage"];
 
-#[derive(Debug)]
+/// Who asks, where a server decides what each may see.
+pub trait Caller: Send + Sync {
+    fn name(&self) -> &str;
+    fn may_read(&self, model: &str) -> bool;
+    fn administers(&self, model: &str) -> bool;
+}
+
+/// Carries the caller in a query's configuration.
+pub(crate) struct Asking(pub Arc<dyn Caller>);
+
+#[derive(Debug, Clone)]
 pub(crate) struct System {
     pub store: Store,
     pub version: Option<Arc<Version>>,
     pub zone: Tz,
-}
-
-/// Makes the columns of a table from its rows.
-struct Columns<'a, T> {
-    rows: &'a [T],
-    zone: Tz,
-}
-
-impl<T> Columns<'_, T> {
-    fn text(&self, value: impl Fn(&T) -> Option<String>) -> ArrayRef {
-        Arc::new(self.rows.iter().map(value).collect::<StringArray>())
-    }
-
-    fn count(&self, value: impl Fn(&T) -> Option<u64>) -> ArrayRef {
-        Arc::new(self.rows.iter().map(|row| Some(value(row)? as i64)).collect::<Int64Array>())
-    }
-
-    fn day(&self, value: impl Fn(&T) -> Option<NaiveDate>) -> ArrayRef {
-        Arc::new(self.rows.iter().map(|row| Some(value(row)?.to_epoch_days())).collect::<Date32Array>())
-    }
-
-    fn instant(&self, value: impl Fn(&T) -> Option<DateTime<Utc>>) -> ArrayRef {
-        let micros = self.rows.iter().map(|row| Some(value(row)?.timestamp_micros()));
-        Arc::new(micros.collect::<TimestampMicrosecondArray>().with_timezone(self.zone.name()))
-    }
 }
 
 struct Listed<'a> {
@@ -60,61 +46,169 @@ struct Listed<'a> {
     stored: Option<&'a Partition>,
 }
 
-impl System {
-    fn partitions(&self) -> Result<Vec<(&'static str, ArrayRef)>> {
-        let mut rows = Vec::new();
-        for (name, table) in self.version.iter().flat_map(|version| &version.manifest.tables) {
-            for partition in table.partitions.iter().filter(|partition| partition.is_listed()) {
-                let mode = if table.is_archive(&partition.span) { "archive" } else { "import" };
-                rows.push(Listed { table: name, mode, span: partition.span, stored: Some(partition) });
-            }
-            let live = table.window.map_or(Span::All, |window| Span::Future(window.import_end));
-            rows.extend(table.definition.has_live_rows().then_some(Listed {
-                table: name,
-                mode: "live",
-                span: live,
-                stored: None,
-            }));
+type Made = tidemill_model::Result<RecordBatch>;
+
+fn joined<S: AsRef<str>>(parts: impl IntoIterator<Item = S>) -> Option<String> {
+    let parts: Vec<S> = parts.into_iter().collect();
+    (!parts.is_empty()).then(|| parts.iter().map(S::as_ref).collect::<Vec<_>>().join(" | "))
+}
+
+/// The rows of `system.history`.
+pub fn history(runs: &[Run], zone: Tz) -> Made {
+    let summary = |step: &RunStep| format!("{}: {} ({})", step.name, step.action, step.reason);
+    Columns::of(runs)
+        .count("run_id", |run| run.id)
+        .text("kind", |run| &run.kind)
+        .text("status", |run| run.status.word())
+        .instant("started_at", zone, |run| Some(run.started_at))
+        .figure("seconds", |run| run.seconds)
+        .count("version", |run| run.version)
+        .count("rows_read", |run| {
+            run.steps.iter().filter(|step| step.step == "source").map(|step| step.rows).sum::<u64>()
+        })
+        .count("partitions_changed", |run| run.steps.iter().map(|step| step.partitions_changed).sum::<u64>())
+        .text("model", |run| &run.model)
+        .text("run_by", |run| &run.user)
+        .some_text("schedule", |run| run.schedule.as_ref())
+        .some_text("tables", |run| joined(run.steps.iter().map(summary)))
+        .some_text("warnings", |run| joined(&run.warnings))
+        .some_text("error", |run| run.error.as_ref())
+        .batch()
+}
+
+/// The rows of `system.history_steps`.
+pub fn history_steps(runs: &[Run]) -> Made {
+    let steps: Vec<_> = runs.iter().flat_map(|run| run.steps.iter().map(move |step| (run, step))).collect();
+    Columns::of(&steps)
+        .text("model", |(run, _)| &run.model)
+        .count("run_id", |(run, _)| run.id)
+        .text("name", |(_, step)| &step.name)
+        .text("step", |(_, step)| &step.step)
+        .text("status", |(_, step)| step.status.word())
+        .text("action", |(_, step)| &step.action)
+        .text("reason", |(_, step)| &step.reason)
+        .count("row_count", |(_, step)| step.rows)
+        .count("rows_per_second", |(_, step)| step.rows_per_second())
+        .count("partitions_changed", |(_, step)| step.partitions_changed)
+        .figure("seconds", |(_, step)| step.seconds)
+        .some_text("warnings", |(_, step)| joined(&step.warnings))
+        .batch()
+}
+
+/// The rows of `system.partitions`.
+pub fn partitions(version: Option<&Version>, zone: Tz) -> Made {
+    let mut rows = Vec::new();
+    for (name, table) in version.iter().flat_map(|version| &version.manifest.tables) {
+        for partition in table.partitions.iter().filter(|partition| partition.is_listed()) {
+            let mode = if table.is_archive(&partition.span) { "archive" } else { "import" };
+            rows.push(Listed { table: name, mode, span: partition.span, stored: Some(partition) });
         }
-        let columns = Columns { rows: &rows, zone: self.zone };
-        Ok(vec![
-            ("table_name", columns.text(|row| Some(row.table.to_owned()))),
-            ("name", columns.text(|row| Some(row.stored.map_or_else(|| "live".to_owned(), |_| row.span.to_string())))),
-            ("mode", columns.text(|row| Some(row.mode.to_owned()))),
-            ("range_start", columns.day(|row| Some(row.span.dates()?.start))),
-            ("range_end", columns.day(|row| Some(row.span.dates()?.end).filter(|end| *end < NaiveDate::MAX))),
-            ("row_count", columns.count(|row| row.stored.map(Partition::rows))),
-            ("bytes", columns.count(|row| row.stored.map(Partition::bytes))),
-            ("refreshed_at", columns.instant(|row| Some(row.stored?.refreshed_at))),
-        ])
+        let span = table.window.map_or(Span::All, |window| Span::Future(window.import_end));
+        rows.extend(table.definition.has_live_rows().then_some(Listed {
+            table: name,
+            mode: "live",
+            span,
+            stored: None,
+        }));
+    }
+    Columns::of(&rows)
+        .text("table_name", |row| row.table)
+        .text("name", |row| row.stored.map_or_else(|| "live".to_owned(), |_| row.span.to_string()))
+        .text("mode", |row| row.mode)
+        .day("range_start", |row| Some(row.span.dates()?.start))
+        .day("range_end", |row| Some(row.span.dates()?.end).filter(|end| *end < NaiveDate::MAX))
+        .count("row_count", |row| row.stored.map(Partition::rows))
+        .count("bytes", |row| row.stored.map(Partition::bytes))
+        .instant("refreshed_at", zone, |row| Some(row.stored?.refreshed_at))
+        .batch()
+}
+
+/// What `read` gives, unless only the columns are wanted.
+fn rows<T>(wanted: bool, read: impl FnOnce() -> tidemill_model::Result<Vec<T>>) -> tidemill_model::Result<Vec<T>> {
+    if wanted { read() } else { Ok(Vec::new()) }
+}
+
+impl System {
+    fn make(&self, name: &str, has_rows: bool, caller: Option<&dyn Caller>) -> Made {
+        let (store, zone) = (&self.store, self.zone);
+        match name {
+            "partitions" => partitions(self.version.as_deref().filter(|_| has_rows), zone),
+            "history" => history(&rows(has_rows, || store.history(usize::MAX))?, zone),
+            "history_steps" => history_steps(&rows(has_rows, || store.history(usize::MAX))?),
+            "all_history" => {
+                let mut runs = Vec::new();
+                for model in rows(has_rows, || Store::models(store.root()))? {
+                    if caller.is_none_or(|caller| caller.may_read(&model)) {
+                        runs.extend(Store::new(store.root(), &model).history(usize::MAX)?);
+                    }
+                }
+                runs.sort_by_key(|run| run.started_at);
+                history(&runs, zone)
+            }
+            "versions" => {
+                let kept = rows(has_rows, || store.versions())?;
+                let manifests: Vec<_> =
+                    kept.iter().filter_map(|number| Some(store.version(*number).ok()??.manifest)).collect();
+                Columns::of(&manifests)
+                    .count("version", |manifest| manifest.number)
+                    .instant("created_at", zone, |manifest| Some(manifest.created_at))
+                    .truth("published", |manifest| Some(&manifest.number) == kept.last())
+                    .count("restores", |manifest| manifest.restores)
+                    .count("definition_since", |manifest| manifest.publication.since)
+                    .text("definition_by", |manifest| &manifest.publication.by)
+                    .count("row_count", |manifest| manifest.rows())
+                    .count("bytes", |manifest| manifest.bytes())
+                    .batch()
+            }
+            _ => {
+                let mut events = rows(has_rows, || Store::of_server(store.root()).usage())?;
+                events.retain(|event| {
+                    caller.is_none_or(|caller| {
+                        event.user.as_deref() == Some(caller.name()) || caller.administers(&event.model)
+                    })
+                });
+                Columns::of(&events)
+                    .instant("happened_at", zone, |event| Some(event.at))
+                    .text("model", |event| &event.model)
+                    .text("event", |event| &event.event)
+                    .some_text("user_name", |event| event.user.as_ref())
+                    .truth("succeeded", |event| event.succeeded)
+                    .figure("milliseconds", |event| event.seconds.map(|seconds| seconds * 1000.0))
+                    .count("row_count", |event| event.rows)
+                    .count("bytes", |event| event.bytes)
+                    .batch()
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+struct SystemTable {
+    system: System,
+    name: String,
+    schema: SchemaRef,
+}
+
+#[async_trait]
+impl TableProvider for SystemTable {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
     }
 
-    fn history(&self) -> Result<Vec<(&'static str, ArrayRef)>> {
-        let runs = self.store.history().map_err(external)?;
-        let columns = Columns { rows: &runs, zone: self.zone };
-        let joined = |parts: Vec<String>| Some(parts.join(" | ")).filter(|text| !text.is_empty());
-        let summary = |table: &TableReport| format!("{}: {} ({})", table.table_name, table.action, table.reason);
-        Ok(vec![
-            ("run_id", columns.count(|run| Some(run.id))),
-            ("kind", columns.text(|run| Some(run.kind.clone()))),
-            ("status", columns.text(|run| Some(run.status.clone()))),
-            ("started_at", columns.instant(|run| Some(run.started_at))),
-            (
-                "seconds",
-                Arc::new(
-                    runs.iter().map(|run: &Run| (run.seconds * 1000.0).round() / 1000.0).collect::<Float64Array>(),
-                ),
-            ),
-            ("version", columns.count(|run| run.version)),
-            ("rows_read", columns.count(|run| Some(run.tables.iter().map(|table| table.rows_read).sum()))),
-            (
-                "partitions_changed",
-                columns.count(|run| Some(run.tables.iter().map(|table| table.partitions_changed).sum())),
-            ),
-            ("tables", columns.text(|run| joined(run.tables.iter().map(summary).collect()))),
-            ("warnings", columns.text(|run| joined(run.warnings.clone()))),
-            ("error", columns.text(|run| run.error.clone())),
-        ])
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let asking = state.config().get_extension::<Asking>();
+        let batch = self.system.make(&self.name, true, asking.as_ref().map(|asking| &*asking.0)).map_err(external)?;
+        MemTable::try_new(batch.schema(), vec![vec![batch]])?.scan(state, projection, filters, limit).await
     }
 }
 
@@ -129,13 +223,10 @@ impl SchemaProvider for System {
     }
 
     async fn table(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
-        let columns = match name {
-            "partitions" => self.partitions()?,
-            "history" => self.history()?,
-            _ => return Ok(None),
-        };
-        let batch =
-            RecordBatch::try_from_iter_with_nullable(columns.into_iter().map(|(name, array)| (name, array, true)))?;
-        Ok(Some(Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]])?)))
+        if !self.table_exist(name) {
+            return Ok(None);
+        }
+        let schema = self.make(name, false, None).map_err(external)?.schema();
+        Ok(Some(Arc::new(SystemTable { system: self.clone(), name: name.to_owned(), schema })))
     }
 }

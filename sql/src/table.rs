@@ -177,6 +177,13 @@ pub(crate) fn folded(schema: &Schema) -> SchemaRef {
 }
 
 impl ModelTable {
+    pub fn primary_key(&self) -> Vec<usize> {
+        match self.constraints.first() {
+            Some(datafusion::common::Constraint::PrimaryKey(columns)) => columns.clone(),
+            _ => Vec::new(),
+        }
+    }
+
     pub fn of(scan: &TableScan) -> Option<Self> {
         source_as_provider(&scan.source).ok()?.downcast_ref::<Self>().cloned()
     }

@@ -7,7 +7,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 use tidemill_model::Result;
 
 use crate::manifest;
-use crate::store::{DATA, Summary, VERSIONS, version_key};
+use crate::store::{DATA, DRAFTS, Summary, VERSIONS, numbered};
 use crate::{Writer, envelope};
 
 const RECENT_VERSIONS: usize = 3;
@@ -15,8 +15,8 @@ const DAILY_VERSIONS_FOR: TimeDelta = TimeDelta::days(7);
 
 impl Writer {
     /// Keeps the last three versions, the last of each day for a week, those that a reader in any process
-    /// holds, and the segments of interrupted loads.
-    pub fn clean_up(&self, now: DateTime<Utc>) -> Result<()> {
+    /// holds, the segments of interrupted loads, and the draft unless it is `superseded`.
+    pub fn clean_up(&self, now: DateTime<Utc>, superseded: bool) -> Result<()> {
         let store = &self.store;
         let versions = store.versions()?;
         let unpublished = self.unpublished(versions.last().copied().unwrap_or(0))?;
@@ -25,13 +25,18 @@ impl Writer {
         }
         let mut needed = Some(manifest::files_of(&unpublished.interrupted));
         let mut days = BTreeSet::new();
-        for (age, number) in versions.into_iter().rev().enumerate() {
-            let key = version_key(number);
+        let shelves =
+            [(VERSIONS, versions, RECENT_VERSIONS), (DRAFTS, store.numbers(DRAFTS)?, usize::from(!superseded))];
+        let manifests = shelves.into_iter().flat_map(|(folder, numbers, recent)| {
+            numbers.into_iter().rev().enumerate().map(move |(age, number)| (folder, number, age < recent))
+        });
+        for (folder, number, is_recent) in manifests {
+            let key = numbered(folder, number);
             let summary = store.get(&key)?.and_then(|bytes| envelope::open::<Summary>(&bytes, 0, &key).ok());
-            let is_daily = summary.as_ref().is_some_and(|summary| {
+            let is_daily = summary.as_ref().filter(|_| folder == VERSIONS).is_some_and(|summary| {
                 now - summary.created_at < DAILY_VERSIONS_FOR && days.insert(summary.created_at.date_naive())
             });
-            if age >= RECENT_VERSIONS && !is_daily {
+            if !is_recent && !is_daily {
                 let manifest = File::open(store.folder().join(&key)).map_err(store.failed(&key))?;
                 if manifest.try_lock().is_ok() {
                     store.delete(&key)?;

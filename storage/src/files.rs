@@ -25,6 +25,15 @@ pub(crate) fn stored_len(name: &str) -> Option<u64> {
     len.parse().ok().filter(|_| id.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
+/// Lends a buffer to `Bytes` without a copy.
+pub(crate) struct Part(pub Buffer);
+
+impl AsRef<[u8]> for Part {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Files {
     folder: PathBuf,
@@ -50,12 +59,9 @@ impl Files {
         blob
     }
 
-    pub(crate) fn forget(&self, file: &str) {
-        self.open.lock().remove(file);
-    }
-
-    pub(crate) fn forget_all(&self) {
-        self.open.lock().clear();
+    /// Returns whether it was held.
+    pub(crate) fn forget(&self, file: &str) -> bool {
+        self.open.lock().remove(file).is_some()
     }
 
     /// Unmaps the files that no reader uses, so that what was read does not add up in a long refresh.

@@ -4,6 +4,8 @@
 compile_error!("segments are read in place, and are little-endian");
 
 mod cleanup;
+mod columns;
+mod document;
 pub mod encoding;
 mod envelope;
 mod files;
@@ -13,10 +15,14 @@ pub mod manifest;
 pub mod parallel;
 pub mod row_id;
 mod segment;
+pub mod state;
 mod store;
+pub mod usage;
 pub mod values;
 mod writer;
 
+pub use columns::Columns;
+pub use document::{Locked, staged_beside};
 pub use files::Files;
 pub use segment::{SEGMENT_ROWS_MAX, SegmentReader};
 pub use store::{Store, Version};

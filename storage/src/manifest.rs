@@ -8,6 +8,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Add;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use chrono_tz::Tz;
@@ -24,8 +26,37 @@ pub struct Manifest {
     pub created_at: DateTime<Utc>,
     /// The version that a rollback copied.
     pub restores: Option<u64>,
-    pub model: Model,
+    pub model: Arc<Model>,
+    pub publication: Publication,
     pub tables: Tables,
+    /// For each check, a digest of the inputs that it last passed on.
+    pub passed: BTreeMap<String, String>,
+}
+
+/// How the definition came to be published.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Publication {
+    /// The first version that had it.
+    pub since: u64,
+    pub by: String,
+    /// The folder that its relative paths start from.
+    pub folder: PathBuf,
+}
+
+impl Manifest {
+    /// Tables that are no version of their own, such as those of a refresh under way.
+    pub fn of(model: Arc<Model>, tables: Tables) -> Self {
+        let (publication, passed) = Default::default();
+        Self { number: 0, created_at: DateTime::UNIX_EPOCH, restores: None, model, publication, tables, passed }
+    }
+
+    pub fn rows(&self) -> u64 {
+        self.tables.values().map(Table::rows).sum()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.tables.values().map(Table::bytes).sum()
+    }
 }
 
 pub type Tables = BTreeMap<String, Table>;
@@ -77,7 +108,7 @@ pub struct Partition {
 #[serde(rename_all = "lowercase")]
 pub enum Proof {
     Fingerprint(Fingerprint),
-    /// The answer of a `poll` query, or a digest of files' names, sizes and change marks.
+    /// The answer of a `poll` query, or a digest: of files' names, sizes and change marks, or of a derived table's inputs.
     Mark(String),
 }
 
@@ -172,8 +203,13 @@ impl Segment {
 
     /// The same for segments of the same rows, wherever they lie.
     pub fn content(&self) -> u128 {
+        self.content_of(0..self.chunks.len())
+    }
+
+    /// As [`Self::content`], for some columns.
+    pub fn content_of(&self, columns: impl Iterator<Item = usize>) -> u128 {
         let checksums =
-            self.chunks.iter().map(|chunk| chunk.extent.2).chain(self.deleted.as_ref().map(|deleted| deleted.checksum));
+            columns.map(|at| self.chunks[at].extent.2).chain(self.deleted.as_ref().map(|deleted| deleted.checksum));
         xxhash_rust::xxh3::xxh3_128(bytemuck::cast_slice(&checksums.chain([self.rows.into()]).collect::<Vec<u64>>()))
     }
 
@@ -206,12 +242,30 @@ impl Table {
         self.partitions.iter().map(Partition::rows).sum()
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.partitions.iter().map(Partition::bytes).sum()
+    }
+
     pub fn segments(&self) -> impl Iterator<Item = &Segment> {
         self.partitions.iter().flat_map(|partition| &partition.segments)
     }
 
     pub fn segments_mut(&mut self) -> impl Iterator<Item = &mut Segment> {
         self.partitions.iter_mut().flat_map(|partition| &mut partition.segments)
+    }
+
+    /// Whether `partition` has other segments than the one of its span here.
+    pub fn differs_in(&self, partition: &Partition) -> bool {
+        let found = self.partitions.binary_search_by_key(&partition.span, |own| own.span);
+        found.ok().is_none_or(|at| self.partitions[at].segments != partition.segments)
+    }
+
+    /// The listed partitions that were added, dropped or given other rows.
+    pub fn partitions_changed_since(&self, previous: Option<&Self>) -> u64 {
+        let listed = || self.partitions.iter().filter(|partition| partition.is_listed());
+        let old = previous.iter().flat_map(|previous| &previous.partitions);
+        let gone = old.filter(|old| old.is_listed() && !listed().any(|new| new.span.contains(&old.span)));
+        (listed().filter(|new| previous.is_none_or(|previous| previous.differs_in(new))).count() + gone.count()) as u64
     }
 
     pub fn is_archive(&self, span: &Span) -> bool {

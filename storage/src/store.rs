@@ -2,10 +2,12 @@
 //!
 //! ```text
 //! versions/0000000007   a manifest; the highest number is the published version
+//! drafts/…             a manifest that is not published; the highest number is the draft
 //! data/…-LENGTH.seg     segments
 //! history/…             one record for each run
 //! unpublished           what the next refresh may start from
-//! lock                  held by the one writer
+//! state                 whether the model is checked out, paused or deleted
+//! lock                   held by the one writer
 //! ```
 
 use std::collections::BTreeSet;
@@ -16,7 +18,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
-
 use object_store::local::LocalFileSystem;
 use object_store::{ObjectStore, ObjectStoreExt};
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,7 @@ use crate::manifest::{self, Manifest};
 use crate::parallel::block_on;
 
 pub(crate) const VERSIONS: &str = "versions";
+pub(crate) const DRAFTS: &str = "drafts";
 pub(crate) const DATA: &str = "data";
 pub(crate) const HISTORY: &str = "history";
 
@@ -49,17 +51,44 @@ pub struct Version {
     pub manifest: Manifest,
     pub files: Arc<Files>,
     /// A shared lock on the manifest, which cleanup tests.
-    _pin: File,
+    _pin: Option<File>,
 }
 
-pub(crate) fn version_key(number: u64) -> String {
-    format!("{VERSIONS}/{number:010}")
+impl Version {
+    /// For a writer, whose files no cleanup can touch.
+    pub fn unpinned(manifest: Manifest, files: &Arc<Files>) -> Self {
+        Self { manifest, files: Arc::clone(files), _pin: None }
+    }
+}
+
+pub(crate) fn numbered(folder: &str, number: u64) -> String {
+    format!("{folder}/{number:010}")
 }
 
 impl Store {
     /// Nothing is created until a writer needs it.
     pub fn new(root: &Path, model: &str) -> Self {
         Self { folder: root.join(model) }
+    }
+
+    /// The names of the models that have a folder under `root`.
+    pub fn models(root: &Path) -> Result<Vec<String>> {
+        let mut names = Self { folder: root.to_owned() }.list("")?;
+        names.retain(|name| tidemill_model::check_name(name).is_ok() && root.join(name).join(HISTORY).is_dir());
+        Ok(names)
+    }
+
+    /// The folder of the server's own files, which no model can be named as.
+    pub fn of_server(root: &Path) -> Self {
+        Self::new(root, ".server")
+    }
+
+    pub fn name(&self) -> String {
+        self.folder.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    pub fn root(&self) -> &Path {
+        self.folder.parent().unwrap_or(&self.folder)
     }
 
     pub fn folder(&self) -> &Path {
@@ -102,19 +131,37 @@ impl Store {
         Ok(names)
     }
 
+    pub(crate) fn numbers(&self, folder: &str) -> Result<Vec<u64>> {
+        let mut numbers: Vec<u64> = self.list(folder)?.iter().filter_map(|name| name.parse().ok()).collect();
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+
     /// The numbers of the kept versions, oldest first.
     pub fn versions(&self) -> Result<Vec<u64>> {
-        Ok(self.list(VERSIONS)?.iter().filter_map(|name| name.parse().ok()).collect())
+        self.numbers(VERSIONS)
+    }
+
+    pub fn draft_number(&self) -> Result<Option<u64>> {
+        Ok(self.numbers(DRAFTS)?.pop())
     }
 
     /// The published version, if there is one.
     pub fn latest(&self) -> Result<Option<Version>> {
+        self.newest(VERSIONS)
+    }
+
+    pub fn draft(&self) -> Result<Option<Version>> {
+        self.newest(DRAFTS)
+    }
+
+    fn newest(&self, folder: &str) -> Result<Option<Version>> {
         let mut missed = None;
-        while let Some(number) = self.versions()?.pop() {
-            match self.version(number)? {
+        while let Some(number) = self.numbers(folder)?.pop() {
+            match self.open(folder, number)? {
                 Some(version) => return Ok(Some(version)),
                 None if missed == Some(number) => {
-                    return Err(damaged(self.place(&version_key(number)), "it cannot be opened"));
+                    return Err(damaged(self.place(&numbered(folder, number)), "it cannot be opened"));
                 }
                 // Newer versions landed, and this one was cleaned up, since the listing.
                 None => missed = Some(number),
@@ -124,7 +171,27 @@ impl Store {
     }
 
     pub fn version(&self, number: u64) -> Result<Option<Version>> {
-        let key = version_key(number);
+        self.open(VERSIONS, number)
+    }
+
+    /// Version `number`, or else the published one. It is an error if the store does not keep it.
+    pub fn kept(&self, number: Option<u64>) -> Result<Version> {
+        let Some(number) = number else { return self.latest()?.ok_or_else(|| self.unrefreshed()) };
+        self.version(number)?.map_or_else(|| Err(self.not_kept(&format!("version {number}"))?), Ok)
+    }
+
+    /// The error for asking for a version that has been cleaned up, or never was.
+    pub fn not_kept(&self, what: &str) -> Result<Error> {
+        let kept: Vec<String> = self.versions()?.iter().map(u64::to_string).collect();
+        Ok(if kept.is_empty() {
+            self.unrefreshed()
+        } else {
+            Error::model(format!("there is no {what}; the store keeps {}", kept.join(", ")))
+        })
+    }
+
+    fn open(&self, folder: &str, number: u64) -> Result<Option<Version>> {
+        let key = numbered(folder, number);
         let pin = match File::open(self.folder.join(&key)) {
             Err(error) if error.kind() == NotFound => return Ok(None),
             pin => pin.map_err(self.failed(&key))?,
@@ -138,7 +205,7 @@ impl Store {
         if manifest.number != number {
             return Err(damaged(&place, format!("it holds version {}", manifest.number)));
         }
-        Ok(Some(Version { manifest, files: self.files(), _pin: pin }))
+        Ok(Some(Version { manifest, files: self.files(), _pin: Some(pin) }))
     }
 
     /// The error for asking something of a model that has no version.

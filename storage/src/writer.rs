@@ -1,6 +1,6 @@
 //! The one writer of a model: data files first, then the manifest that makes them a version.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{File, TryLockError};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -8,16 +8,16 @@ use std::time::Duration;
 
 use arrow::buffer::Buffer;
 use bytes::Bytes;
-
 use object_store::{ObjectStoreExt, PutPayload};
+use parking_lot::Mutex;
 use tidemill_model::{Cancel, Error, ErrorKind, Result};
 
 use crate::encoding::ALIGNMENT;
-use crate::files::{new_name, stored_len};
+use crate::files::{Part, new_name, stored_len};
 use crate::manifest::{self, Blob, Deleted, Manifest, Segment, Tables, Unpublished};
-use crate::parallel::block_on;
+use crate::parallel::{Gate, block_on, cores};
 use crate::row_id::checksum;
-use crate::store::{DATA, HISTORY, Summary, VERSIONS, version_key};
+use crate::store::{DATA, DRAFTS, HISTORY, Summary, VERSIONS, numbered};
 use crate::{Files, Store, envelope};
 
 /// A smaller segment waits in memory to share a file, since syncing costs by the file more than by the byte.
@@ -28,25 +28,19 @@ const SHARED_FILE_BYTES_MAX: u64 = 16 << 20;
 const LIVE_PERCENT_MIN: u64 = 85;
 const UNPUBLISHED: &str = "unpublished";
 
-/// Lends a buffer to `Bytes` without a copy.
-pub(crate) struct Part(pub Buffer);
-
-impl AsRef<[u8]> for Part {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
 pub struct Writer {
     pub(crate) store: Store,
     pub files: Arc<Files>,
-    held_bytes: AtomicUsize,
-    _lock: File,
+    /// Each segment passes it to be encoded and written.
+    pub writes: Arc<Gate>,
+    /// What this writer and its forks hold in memory.
+    held_bytes: Arc<AtomicUsize>,
+    held: Mutex<Vec<Blob>>,
+    _lock: Arc<File>,
 }
 
 impl Store {
-    /// Takes the model's writer lock. If another writer has it, calls `on_wait` once and waits.
-    pub fn writer(&self, cancel: &Cancel, on_wait: impl FnOnce()) -> Result<Writer> {
+    pub(crate) fn create(&self) -> Result<()> {
         if !self.folder().join(HISTORY).is_dir() {
             for folder in [DATA, VERSIONS, HISTORY] {
                 std::fs::create_dir_all(self.folder().join(folder)).map_err(self.failed(folder))?;
@@ -55,6 +49,12 @@ impl Store {
             // The folders above may be closed to us, and then are not ours to have made.
             ["..", "../.."].into_iter().for_each(|above| drop(self.sync(above)));
         }
+        Ok(())
+    }
+
+    /// Takes the model's writer lock. If another writer has it, calls `on_wait` once and waits.
+    pub fn writer(&self, cancel: &Cancel, on_wait: impl FnOnce()) -> Result<Writer> {
+        self.create()?;
         let lock = File::create(self.folder().join("lock")).map_err(self.failed("lock"))?;
         let mut on_wait = Some(on_wait);
         while let Err(error) = lock.try_lock() {
@@ -62,11 +62,19 @@ impl Store {
             on_wait.take().into_iter().for_each(|on_wait| on_wait());
             cancel.sleep(Duration::from_millis(20))?;
         }
-        Ok(Writer { store: self.clone(), files: self.files(), held_bytes: AtomicUsize::new(0), _lock: lock })
+        let (held_bytes, held) = Default::default();
+        Ok(Writer {
+            store: self.clone(),
+            files: self.files(),
+            writes: Gate::new(cores(), None),
+            held_bytes,
+            held,
+            _lock: Arc::new(lock),
+        })
     }
 
     /// object_store's local store leaves syncing to its caller.
-    fn sync(&self, key: &str) -> Result<()> {
+    pub(crate) fn sync(&self, key: &str) -> Result<()> {
         let path = self.folder().join(key);
         if cfg!(windows) && path.is_dir() {
             return Ok(());
@@ -96,6 +104,36 @@ impl Writer {
         &self.store
     }
 
+    /// A writer for work beside other work, which lets go of what it holds on its own.
+    pub fn fork(&self) -> Self {
+        let (files, held_bytes, _lock) =
+            (Arc::clone(&self.files), Arc::clone(&self.held_bytes), Arc::clone(&self._lock));
+        Self {
+            store: self.store.clone(),
+            files,
+            writes: Arc::clone(&self.writes),
+            held_bytes,
+            held: Mutex::default(),
+            _lock,
+        }
+    }
+
+    /// Ends a fork, whose result is `table`. If much waits in memory, the table's segments are written now.
+    pub fn join(&self, fork: Self, table: &mut manifest::Table) -> Result<()> {
+        if self.held_bytes.load(Ordering::Relaxed) > HELD_BYTES_MAX / 4 {
+            return fork.settle(table.segments_mut());
+        }
+        let wanted: HashSet<&String> = table.segments().flat_map(Segment::blobs).map(|blob| &blob.file).collect();
+        self.held.lock().extend(fork.held.lock().extract_if(.., |blob| wanted.contains(&blob.file)));
+        Ok(())
+    }
+
+    fn forget(&self, blob: &Blob) {
+        if self.files.forget(&blob.file) {
+            self.held_bytes.fetch_sub(blob.len as usize, Ordering::Relaxed);
+        }
+    }
+
     fn write_file(&self, parts: Vec<Buffer>) -> Result<String> {
         let name = new_name(parts.iter().map(Buffer::len).sum());
         let key = format!("{DATA}/{name}");
@@ -109,7 +147,9 @@ impl Writer {
         let len = bytes.len();
         if len < OWN_FILE_BYTES_MIN && self.held_bytes.load(Ordering::Relaxed) < HELD_BYTES_MAX {
             self.held_bytes.fetch_add(len, Ordering::Relaxed);
-            return Ok(self.files.hold(bytes));
+            let blob = self.files.hold(bytes);
+            self.held.lock().push(blob.clone());
+            return Ok(blob);
         }
         Ok(Blob { file: self.write_file(vec![bytes])?, offset: 0, len: len as u64 })
     }
@@ -124,17 +164,6 @@ impl Writer {
     /// Puts the segments that are still in memory into files.
     pub fn settle<'a>(&self, segments: impl Iterator<Item = &'a mut Segment>) -> Result<()> {
         self.pack(segments.flat_map(Segment::blobs_mut).filter(|blob| stored_len(&blob.file).is_none()))
-    }
-
-    /// Whether so much waits in memory that it should be settled before more is written.
-    pub fn is_crowded(&self) -> bool {
-        self.held_bytes.load(Ordering::Relaxed) > HELD_BYTES_MAX / 4
-    }
-
-    /// Forgets what is still in memory. Every segment that is wanted must have been settled.
-    pub fn release(&self) {
-        self.files.forget_all();
-        self.held_bytes.store(0, Ordering::Relaxed);
     }
 
     /// Settles all segments of a version to come, and moves those that keep mostly dead files alive.
@@ -164,8 +193,7 @@ impl Writer {
             let file = self.write_file(parts)?;
             for (blob, offset) in members {
                 if stored_len(&blob.file).is_none() {
-                    self.files.forget(&blob.file);
-                    self.held_bytes.fetch_sub(blob.len as usize, Ordering::Relaxed);
+                    self.forget(blob);
                 }
                 *blob = Blob { file: file.clone(), offset, len: blob.len };
             }
@@ -173,12 +201,41 @@ impl Writer {
         Ok(())
     }
 
+    /// Copies the segments of another store's version into files of this one, after checking each checksum.
+    pub fn import(&self, version: &crate::Version, cancel: &Cancel) -> Result<Tables> {
+        let mut tables = version.manifest.tables.clone();
+        for table in tables.values_mut() {
+            let (schema, fork) = (crate::values::schema(&table.columns, crate::values::UTC), self.fork());
+            for segment in table.segments_mut() {
+                cancel.check()?;
+                crate::SegmentReader::new(segment.clone(), Arc::clone(&version.files), Arc::clone(&schema)).verify()?;
+                for blob in segment.blobs_mut() {
+                    *blob = fork.keep(version.files.read(blob)?)?;
+                }
+                version.files.unmap();
+            }
+            self.join(fork, table)?;
+        }
+        self.settle_version(&mut tables).map(|()| tables)
+    }
+
     /// Publishes `manifest`, durably and all at once, unless its number is taken.
     pub fn commit(&self, manifest: &Manifest) -> Result<()> {
+        self.commit_to(VERSIONS, manifest)
+    }
+
+    /// Stores `manifest` as the draft. Its number is the time, so that none is used twice.
+    pub fn commit_draft(&self, mut manifest: Manifest) -> Result<()> {
+        let after_last = self.store.draft_number()?.map_or(0, |last| last + 1);
+        manifest.number = after_last.max(manifest.created_at.timestamp_micros().unsigned_abs());
+        self.commit_to(DRAFTS, &manifest)
+    }
+
+    fn commit_to(&self, folder: &str, manifest: &Manifest) -> Result<()> {
         manifest::check(&manifest.tables).map_err(Error::bug)?;
         let store = &self.store;
         let summary = Summary { created_at: manifest.created_at, files: manifest::files_of(&manifest.tables) };
-        let (staged, key) = (format!("{VERSIONS}/staged"), version_key(manifest.number));
+        let (staged, key) = (format!("{VERSIONS}/staged"), numbered(folder, manifest.number));
         store.sync(DATA)?;
         // The number must never name a file whose bytes are not yet on disk.
         store.put(&staged, envelope::seal(&[envelope::line(&summary)?, envelope::line(manifest)?]))?;
@@ -188,7 +245,7 @@ impl Writer {
                 ErrorKind::Conflict,
                 format!("another writer made {} first; run again", store.place(&key)),
             )),
-            linked => linked.map_err(store.failed(&key)).and_then(|()| store.sync(VERSIONS)),
+            linked => linked.map_err(store.failed(&key)).and_then(|()| store.sync(folder)),
         }
     }
 
@@ -208,5 +265,11 @@ impl Writer {
             return self.store.delete(UNPUBLISHED);
         }
         self.store.put(UNPUBLISHED, envelope::seal(&[envelope::line(unpublished)?]))
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.held.lock().iter().for_each(|blob| self.forget(blob));
     }
 }

@@ -2,9 +2,10 @@
 
 mod postgres;
 mod proxy;
+mod served;
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 
 use arrow::util::display::{ArrayFormatter, FormatOptions};
@@ -14,6 +15,7 @@ use tidemill::{Load, QueryOptions, RefreshOptions, Result, StoreOptions, TableRe
 
 pub use self::postgres::{Database, Session, server};
 pub use self::proxy::{Fault, Proxy};
+pub use self::served::{ADMIN_PASSWORD, Served, python};
 
 pub const PLAIN: QueryOptions = QueryOptions { no_cache: true, plain: true };
 
@@ -139,10 +141,48 @@ impl Project {
         *now
     }
 
-    pub fn open_with(&self, options: StoreOptions) -> Result<Model> {
+    pub fn options(&self, options: StoreOptions) -> StoreOptions {
         let now = Arc::clone(&self.now);
-        let options = StoreOptions { clock: Some(Arc::new(move || *now.lock().unwrap())), ..options };
-        Store::open_with(self.path(".tidemill"), options)?.model(self.path("model.toml"))
+        StoreOptions {
+            clock: Some(Arc::new(move || *now.lock().unwrap())),
+            key_file: Some(self.path("key")),
+            ..options
+        }
+    }
+
+    pub fn open_with(&self, options: StoreOptions) -> Result<Model> {
+        Store::open_with(self.path(".tidemill"), self.options(options))?.model(self.path("model.toml"))
+    }
+
+    pub fn add_to_model(&self, more: &str) {
+        self.write("model.toml", format!("{}\n{more}\n", std::fs::read_to_string(self.path("model.toml")).unwrap()));
+    }
+
+    /// Refreshes, and gives `table:action` for each table.
+    #[track_caller]
+    pub fn actions(&self, options: &RefreshOptions) -> String {
+        let tables = self.model().refresh(options).unwrap().tables;
+        Vec::from_iter(tables.iter().map(|table| format!("{}:{}", table.table_name, table.action))).join(" ")
+    }
+
+    /// Runs the `tidemill` program with `input`, and gives what it printed: its results, or else its error.
+    pub fn run_with(&self, arguments: &[&str], input: &str) -> std::result::Result<String, String> {
+        let mut command = self.command("");
+        let mut child = command
+            .args(arguments)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        drop(std::io::Write::write_all(&mut child.stdin.take().unwrap(), input.as_bytes()));
+        let output = child.wait_with_output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    }
+
+    pub fn run(&self, arguments: &str) -> std::result::Result<String, String> {
+        self.run_with(&Vec::from_iter(arguments.split_whitespace()), "")
     }
 
     pub fn model(&self) -> Model {
@@ -199,7 +239,10 @@ impl Project {
     /// The `tidemill` program, in the project's folder.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tidemill"));
-        command.current_dir(self.folder.path()).args(arguments.split_whitespace());
+        command
+            .current_dir(self.folder.path())
+            .env("TIDEMILL_KEY_FILE", self.path("key"))
+            .args(arguments.split_whitespace());
         command
     }
 
@@ -209,6 +252,20 @@ impl Project {
         let mut files: Vec<PathBuf> = entries.map(|entry| entry.unwrap().path()).collect();
         files.sort_by_cached_key(|file| std::cmp::Reverse(file.metadata().map_or(0, |found| found.len())));
         files
+    }
+}
+
+pub fn names(names: &str) -> Vec<String> {
+    names.split_whitespace().map(str::to_owned).collect()
+}
+
+/// Waits for something that other threads or processes bring about.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(60);
+    while !holds() {
+        assert!(std::time::Instant::now() < deadline, "waited in vain until {what}");
+        std::thread::sleep(std::time::Duration::from_millis(20));
     }
 }
 

@@ -80,3 +80,12 @@ pub(super) fn matching(folder: &Path, pattern: &str) -> Result<Vec<(String, Stam
     }
     Ok(files)
 }
+
+/// Fails if a link or `..` leads the file `name` out of `folder`.
+pub(super) fn check_inside(folder: &Path, name: &str) -> Result<()> {
+    let real = |path: &Path| path.canonicalize().map_err(unreadable(folder));
+    match real(&folder.join(name))?.starts_with(real(folder)?) {
+        true => Ok(()),
+        false => Err(Error::denied("`from` matches a file outside the folder of its source, which is `confined`")),
+    }
+}

@@ -27,6 +27,8 @@ pub(crate) struct Folder {
     path: PathBuf,
     context: Context,
     zone: Tz,
+    model_zone: Tz,
+    is_confined: bool,
 }
 
 struct FolderView {
@@ -67,13 +69,14 @@ enum Content {
 type Bounds = (i64, i64, bool);
 
 impl Folder {
-    pub fn new(path: PathBuf, context: &Context, zone: Tz) -> Self {
-        Self { path, context: context.clone(), zone }
+    pub fn new(path: PathBuf, context: &Context, zone: Tz, model_zone: Tz, is_confined: bool) -> Self {
+        Self { path, context: context.clone(), zone, model_zone, is_confined }
     }
 }
 
 impl Connector for Folder {
     fn snapshot(&self, readers: usize, cancel: &Cancel) -> Result<Box<dyn View>> {
+        crate::check_present(&self.path)?;
         Ok(Box::new(FolderView {
             folder: self.clone(),
             readers,
@@ -109,6 +112,9 @@ impl View for FolderView {
             warnings: Vec::new(),
         };
         for (name, stamp) in listing::matching(&self.folder.path, pattern)? {
+            if self.folder.is_confined {
+                listing::check_inside(&self.folder.path, &name)?;
+            }
             let file = match noted.remove(&name).filter(|file| file.stamp == stamp) {
                 Some(file) => file,
                 None => table.examine(&name, stamp, &self.cancel)?,
@@ -117,8 +123,8 @@ impl View for FolderView {
         }
         table.choose_types(known)?;
         if let Some(filter) = &definition.filter {
-            let context = &self.folder.context;
-            let compiled = (context.compile_filter)(filter, &schema(&table.columns, UTC), context.model_zone);
+            let compiled =
+                (self.folder.context.compile_filter)(filter, &schema(&table.columns, UTC), self.folder.model_zone);
             table.filter = Some(compiled.map_err(|error| error.within("`filter`"))?);
         }
         Ok(Box::new(table))

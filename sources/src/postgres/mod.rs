@@ -20,7 +20,7 @@ use tidemill_model::{Cancel, Error, ErrorKind, Result, SourceDef, TableDef};
 use self::connection::Connection;
 use self::settings::Settings;
 use crate::sql_text::quoted;
-use crate::{Connector, Known, Reader, View};
+use crate::{Connector, Known, Login, Reader, View};
 
 /// PostgreSQL counts from 2000.
 pub(crate) const EPOCH_DAYS: i64 = 10_957;
@@ -38,9 +38,9 @@ struct Server {
 }
 
 impl Postgres {
-    pub fn new(url: &str, definition: &SourceDef, base: &Path, zone: Tz) -> Result<Self> {
+    pub fn new(url: &str, definition: &SourceDef, login: Login, base: &Path, zone: Tz) -> Result<Self> {
         Ok(Self(Arc::new(Server {
-            settings: Settings::parse(url, definition, base)?,
+            settings: Settings::parse(url, definition, login, base)?,
             zone,
             idle: Mutex::default(),
             tables: Mutex::default(),
@@ -151,7 +151,7 @@ impl Transaction {
         let mut pool = self.pool.lock();
         match &outcome {
             Ok(_) => pool.free.push(connection),
-            Err(error) => drop(pool.lost.get_or_insert_with(|| error.clone())),
+            Err(error) => drop(pool.lost.get_or_insert_with(|| error.echo())),
         }
         self.returned.notify_all();
         outcome

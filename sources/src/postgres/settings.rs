@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
-use tidemill_model::{Error, Password, Result, SourceDef};
+use tidemill_model::{Error, Result, SourceDef};
 use tokio_postgres::Config;
 use tokio_postgres::config::Host;
 
@@ -19,7 +19,9 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    pub fn parse(url: &str, definition: &SourceDef, base: &Path) -> Result<Self> {
+    pub fn parse(url: &str, definition: &SourceDef, login: crate::Login, base: &Path) -> Result<Self> {
+        let variable = |name: &str| std::env::var(name).ok().filter(|_| !definition.confined);
+        let home_file = |name: &str| home_file(name).filter(|_| !definition.confined);
         let (start, query) = url.split_once('?').unwrap_or((url, ""));
         let mut parameters: Vec<&str> = query.split('&').filter(|pair| !pair.is_empty()).collect();
         // The driver knows only some of libpq's TLS settings, so all of them are taken out for ourselves.
@@ -28,7 +30,7 @@ impl Settings {
             let given = given
                 .and_then(|pair| pair.split_once('='))
                 .map(|(_, value)| percent_decode_str(value).decode_utf8_lossy().into_owned());
-            given.or_else(|| std::env::var(format!("PG{}", name.to_uppercase())).ok())
+            given.or_else(|| variable(&format!("PG{}", name.to_uppercase())))
         };
         let (mode, root) = (take("sslmode"), take("sslrootcert"));
         let path = |given: Option<String>| given.map(|path| base.join(path));
@@ -46,17 +48,12 @@ impl Settings {
             ))
         })?;
 
-        let password = match &definition.password {
-            Some(Password::Env(name)) => Some(crate::environment(name)?),
-            Some(Password::File(path)) => {
-                let path = base.join(path);
-                let text = std::fs::read_to_string(&path)
-                    .map_err(|error| Error::model(format!("the password file {}: {error}", path.display())))?;
-                Some(text.trim_end_matches(['\r', '\n']).to_owned())
-            }
-            None => std::env::var("PGPASSWORD").ok().filter(|_| config.get_password().is_none()),
-        };
-        if let Some(password) = password {
+        if let Some(user) = login.user {
+            config.user(user);
+        }
+        if let Some(password) =
+            login.password.or_else(|| variable("PGPASSWORD").filter(|_| config.get_password().is_none()))
+        {
             config.password(password);
         }
         if config.get_hosts().is_empty() && config.get_hostaddrs().is_empty() {

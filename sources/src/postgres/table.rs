@@ -231,7 +231,7 @@ impl Reader for Table {
         Some(self.probe_parts(probe).join(";\n"))
     }
 
-    fn fingerprints(&self, probe: &Probe) -> Result<Option<Vec<Fingerprint>>> {
+    fn fingerprints(&self, probe: &Probe, gate: &tidemill_storage::parallel::Gate) -> Result<Option<Vec<Fingerprint>>> {
         let (parts, found) = (self.probe_parts(probe), Mutex::new(vec![Fingerprint::default(); probe.buckets()]));
         let threads = if probe.is_large { self.transaction.readers } else { 1 };
         let statements: Vec<String> = match threads {
@@ -244,7 +244,7 @@ impl Reader for Table {
         };
         let statements = if parts.len() == 1 { parts } else { statements };
         tidemill_storage::parallel::map(&statements, threads, &self.transaction.cancel, |statement, _| {
-            for row in self.transaction.rows(statement)? {
+            for row in gate.pass(|| self.transaction.rows(statement))? {
                 let mut found = found.lock();
                 let mut add = || {
                     let [bucket, rows, sum] = row.as_slice() else { return None };

@@ -65,7 +65,7 @@ impl Tls {
             None => None,
         };
         #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let verifier = Verifier {
             roots,
             checks_name: mode == "verify-full",

@@ -6,7 +6,6 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{Field, FieldRef};
-
 use datafusion::common::Result;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, TableScan};
 use tidemill_model::ColumnType;

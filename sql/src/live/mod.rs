@@ -18,9 +18,10 @@ use datafusion::physical_plan::stream::RecordBatchReceiverStream;
 use futures::StreamExt;
 use parking_lot::Mutex;
 use tidemill_model::zone::day_start;
-use tidemill_model::{Cancel, Column, Error, ErrorKind, SourceDef, TableDef, find_column};
+use tidemill_model::{Cancel, Column, Error, ErrorKind, Model, TableDef, find_column};
 use tidemill_sources::{Context, Known, Predicate, Read, Sink, Source};
 use tidemill_storage::manifest::Table;
+use tidemill_storage::parallel::Gate;
 use tidemill_storage::values::{batch_with, strict_cast};
 
 pub(crate) use self::aggregate::only_live_leaf;
@@ -32,27 +33,20 @@ use crate::table::ModelTable;
 /// A version's sources, each made when a query first needs it.
 #[derive(Debug)]
 pub(crate) struct Sources {
-    definitions: HashMap<String, SourceDef>,
+    model: Arc<Model>,
     context: Context,
     made: Mutex<HashMap<String, Arc<Source>>>,
 }
 
 impl Sources {
-    pub fn new(definitions: impl IntoIterator<Item = (String, SourceDef)>, context: Context) -> Self {
-        Self { definitions: definitions.into_iter().collect(), context, made: Mutex::default() }
+    pub fn new(model: &Arc<Model>, context: Context) -> Self {
+        Self { model: Arc::clone(model), context, made: Mutex::default() }
     }
 
-    fn get(&self, name: &str, model_zone: chrono_tz::Tz) -> tidemill_model::Result<Arc<Source>> {
+    fn get(&self, name: &str) -> tidemill_model::Result<Arc<Source>> {
         let mut made = self.made.lock();
         if !made.contains_key(name) {
-            let definition = self
-                .definitions
-                .get(name)
-                .ok_or_else(|| Error::model(format!("its source `{name}` is gone; refresh the table")))?;
-            made.insert(
-                name.to_owned(),
-                Source::new(name, definition, &Context { model_zone, ..self.context.clone() })?,
-            );
+            made.insert(name.to_owned(), Source::new(&self.model, name, &self.context)?);
         }
         Ok(Arc::clone(&made[name]))
     }
@@ -62,7 +56,6 @@ impl Sources {
 pub(crate) struct Live {
     name: String,
     definition: TableDef,
-    zone: chrono_tz::Tz,
     columns: Vec<Column>,
     notes: tidemill_storage::manifest::Notes,
     /// For a hybrid table, the partition column and its first live value.
@@ -83,7 +76,7 @@ impl Live {
         Ok(Self {
             name: name.to_owned(),
             definition: table.definition.clone(),
-            zone: table.model_zone,
+
             columns: table.columns.clone(),
             notes: table.source_notes.clone(),
             start: start.transpose()?,
@@ -96,7 +89,7 @@ impl Live {
     }
 
     fn read(&self, read: &Read, cancel: &Cancel, sink: Sink<'_>) -> tidemill_model::Result<()> {
-        let snapshot = self.sources.get(&self.definition.source, self.zone)?.snapshot(1, cancel)?;
+        let snapshot = self.sources.get(&self.definition.source)?.snapshot(&Gate::new(1, None), cancel)?;
         let relation = snapshot
             .relation(&self.definition, Known { columns: &self.columns, notes: Some(&self.notes), relearn: false })?;
         if let Some((now, _)) =

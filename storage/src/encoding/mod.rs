@@ -17,13 +17,12 @@ use arrow::buffer::{BooleanBuffer, Buffer, MutableBuffer, NullBuffer, ScalarBuff
 use arrow::compute::{cast, take};
 use arrow::datatypes::{ArrowNativeType, DataType};
 use arrow::ipc::{reader::StreamReader, writer::StreamWriter};
-use serde::{Deserialize, Serialize};
-use tidemill_model::{Error, ErrorKind, Result};
-
 pub use block_filter::BlockFilter;
 pub use ints::{Block, Ints};
 pub use picks::Picks;
+use serde::{Deserialize, Serialize};
 pub use text::Dictionary;
+use tidemill_model::{Error, ErrorKind, Result};
 
 use crate::values::{from_ints, to_ints};
 

@@ -139,7 +139,7 @@ fn views(
     }
     let offsets = OffsetBuffer::new(offsets.into());
     // A plain slice reports the whole mapped file as its size, which queries would count against their memory.
-    let bytes = Buffer::from(bytes::Bytes::from_owner(crate::writer::Part(bytes)));
+    let bytes = Buffer::from(bytes::Bytes::from_owner(crate::files::Part(bytes)));
     Ok(match data_type {
         DataType::Utf8View => {
             Arc::new(StringViewArray::from(&LargeStringArray::try_new(offsets, bytes, nulls).map_err(malformed)?))

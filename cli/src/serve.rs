@@ -1,0 +1,152 @@
+//! `serve`.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum, value_parser};
+use tidemill::service::{self, Mail, Service, ServiceOptions};
+use tidemill::{RefreshOptions, Store};
+use tidemill_server::{Server, ServerOptions};
+
+use crate::Result;
+use crate::arguments::Common;
+use crate::output::printable;
+use crate::progress::{INTERRUPTED, Reporter};
+
+#[derive(Args)]
+pub struct Serve {
+    /// Model files to refresh first if they have no version. Every model of the store is served
+    models: Vec<PathBuf>,
+    /// The work that this node does
+    #[arg(long, value_enum, default_value_t = Mode::Both)]
+    mode: Mode,
+    /// The address to listen on; any but loopback needs TLS
+    #[arg(long, value_name = "ADDRESS", default_value_t = ServerOptions::default().address, visible_alias = "host")]
+    listen: IpAddr,
+    /// The port of the PostgreSQL protocol; 0 chooses a free one
+    #[arg(long, value_name = "N", default_value_t = ServerOptions::default().pg_port)]
+    pg_port: u16,
+    /// The port of the HTTP API and the web page
+    #[arg(long, value_name = "N", default_value_t = ServerOptions::default().http_port)]
+    http_port: u16,
+    /// The certificate chain, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// The most refreshes at once
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(1..=256))]
+    max_jobs: u16,
+    /// Keep this many cores for refreshes, and the rest for queries [default: share all, with queries first]
+    #[arg(long, value_name = "N")]
+    refresh_cores: Option<usize>,
+    /// Let refreshes compete for the cores, where they would give way to queries and other programs
+    #[arg(long, conflicts_with = "refresh_cores")]
+    equal_priority: bool,
+    /// Fire no schedule on this node
+    #[arg(long)]
+    no_schedules: bool,
+    /// How long a query may run, unless its client asks for another limit
+    #[arg(long, value_name = "SECONDS", default_value_t = ServerOptions::default().query_timeout.as_secs(), value_parser = value_parser!(u64).range(1..=2_000_000))]
+    query_timeout: u64,
+    /// The sender of mail to owners. The server is in TIDEMILL_SMTP_URL, like smtps://USER:PASSWORD@HOST
+    #[arg(long, value_name = "ADDRESS", default_value = "tidemill@localhost")]
+    mail_from: String,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Mode {
+    /// Answer queries and run refreshes
+    Both,
+    /// Only answer queries
+    Query,
+    /// Only run refreshes
+    Refresh,
+}
+
+async fn stop_signal() -> std::io::Result<()> {
+    #[cfg(unix)]
+    {
+        let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
+        tokio::select! {
+            interrupted = tokio::signal::ctrl_c() => interrupted,
+            _ = terminate.recv() => Ok(()),
+        }
+    }
+    #[cfg(not(unix))]
+    tokio::signal::ctrl_c().await
+}
+
+/// Each loaded model and each connection holds a file, and the usual limit is 1,024.
+fn allow_many_files() {
+    #[cfg(unix)]
+    drop(rlimit::increase_nofile_limit(1 << 16));
+}
+
+impl Serve {
+    async fn load_new_models(&self, store: &Store) -> Result {
+        for file in &self.models {
+            if store.published_from(file)?.version()?.is_some() {
+                continue;
+            }
+            let (model, reporter) = (store.model(file)?, Reporter::new());
+            if self.mode == Mode::Query {
+                eprintln!(
+                    "{} has no version, and a query node does not refresh; it is served once it has one",
+                    model.name()
+                );
+                continue;
+            }
+            eprintln!("{} has no version yet, so it is refreshed first", model.name());
+            model.refresh(&RefreshOptions { progress: Some(reporter.progress()), ..RefreshOptions::default() }).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn run(self, common: &Common) -> Result {
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let mail = variable("TIDEMILL_SMTP_URL").map(|url| Mail { url, from: self.mail_from.clone() });
+        let listening = ServerOptions {
+            address: self.listen,
+            pg_port: self.pg_port,
+            http_port: self.http_port,
+            tls: self.tls_cert.clone().zip(self.tls_key.clone()),
+            query_timeout: Duration::from_secs(self.query_timeout),
+        };
+        listening.check()?;
+        mail.iter().try_for_each(Mail::check)?;
+        allow_many_files();
+
+        let first = self.models.first().map(PathBuf::as_path);
+        self.load_new_models(&common.store(first)?).await?;
+        let options = ServiceOptions {
+            mode: [service::Mode::Both, service::Mode::Query, service::Mode::Refresh][self.mode as usize],
+            memory_bytes: common.memory,
+            max_jobs: Some(self.max_jobs.into()),
+            refresh_cores: self.refresh_cores,
+            equal_priority: self.equal_priority,
+            no_schedules: self.no_schedules,
+            mail,
+            log: Some(Arc::new(|line| eprintln!("{}", printable(line)))),
+            ..ServiceOptions::default()
+        };
+        let service = Service::start(common.folder(first), options)?;
+        if let Some(password) = service.accounts().ensure_admin(variable("TIDEMILL_ADMIN_PASSWORD").as_deref())? {
+            eprintln!("the user admin has this password, which is not shown again: {password}");
+        }
+        let scheme = if listening.tls.is_some() { "https" } else { "http" };
+        let server = Server::start(service.clone(), listening)?;
+        eprintln!("serving {} model(s) from {}", service.store().names()?.len(), common.folder(first).display());
+        eprintln!("listening on postgres://{}\nlistening on {scheme}://{}", server.pg_address, server.http_address);
+        stop_signal().await?;
+        eprintln!("stopping; running jobs go back into the queue");
+        drop(server);
+        tokio::select! {
+            stopped = tokio::task::spawn_blocking(move || service.shut_down()) => Ok(stopped?),
+            _ = stop_signal() => std::process::exit(INTERRUPTED.into()),
+        }
+    }
+}
