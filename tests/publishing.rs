@@ -111,7 +111,7 @@ fn a_backup_taken_during_refreshes_restores_one_whole_version() {
     });
     std::fs::remove_dir_all(project.path(".tidemill")).unwrap();
     project.run("restore model.toml saved").unwrap();
-    assert_eq!(project.rows("SELECT count(*), sum(amount) = (FROM total) FROM sales"), ["4450|true"]);
+    assert_eq!(project.rows("SELECT count(*), sum(amount) = (SELECT amount FROM total) FROM sales"), ["4450|true"]);
     project.refresh();
     project.assert_same(&database, ALL_SALES);
 

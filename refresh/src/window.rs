@@ -53,8 +53,12 @@ pub(crate) fn merged(pieces: Vec<Partition>, layout: Vec<Span>) -> Vec<Partition
         let days = |span: &Span| span.dates().map(|days| days.end - days.start).unwrap_or_default();
         if parts.len() > 1 && parts.iter().map(|part| days(&part.span)).sum::<chrono::TimeDelta>() == days(&span) {
             let refreshed_at = parts.iter().map(|part| part.refreshed_at).max().unwrap_or_default();
+            let proof = parts.iter().try_fold(Fingerprint::default(), |sum, part| match part.proof {
+                Some(Proof::Fingerprint(own)) => Some(sum + own),
+                _ => None,
+            });
             let segments = parts.into_iter().flat_map(|part| part.segments).collect();
-            parts = vec![Partition { span, segments, refreshed_at, proof: None }];
+            parts = vec![Partition { span, segments, refreshed_at, proof: proof.map(Proof::Fingerprint) }];
         }
         partitions.extend(parts);
     }
@@ -227,7 +231,9 @@ impl Work<'_> {
     fn prove_returning(&mut self, axis: &Axis, proofs: &[Option<Proof>]) -> Result<()> {
         let is_returning = |at: &usize| {
             let (span, treatment) = &self.plan.pieces[*at];
-            *treatment == Treatment::Check && self.was_archive(span) && !self.plan.is_reshaped
+            *treatment == Treatment::Check
+                && (self.was_archive(span) || self.files_are_unchanged())
+                && !self.plan.is_reshaped
         };
         for at in (0..proofs.len()).filter(is_returning).collect::<Vec<_>>() {
             self.table.partitions[at].proof = match (&proofs[at], self.stamp) {

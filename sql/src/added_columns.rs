@@ -9,7 +9,7 @@ use datafusion::common::{Column, Constraint, Constraints, DFSchema, JoinType, Re
 use datafusion::datasource::provider_as_source;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::utils::{find_aggregate_exprs, find_window_exprs};
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, try_cast};
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::sqlparser::ast::ExprWithAlias;
 use tidemill_model::{Error, Lookup, graph, suggestion};
@@ -95,14 +95,11 @@ impl Catalog {
         for (on, to) in lookup.on.iter().zip(lookup.to()) {
             let kind = |schema: &DFSchema, name| position(schema, name).map(|at| schema.field(at).data_type().clone());
             let (ours, theirs) = (kind(plan.schema(), on)?, kind(other.schema(), to)?);
-            // '1' and '01' are two keys as text, and would both match the number.
-            if ours.is_numeric() != theirs.is_numeric() || ours.is_temporal() != theirs.is_temporal() {
-                return plan_err!(
-                    "`{on}` and `{to}` of `{}` are of different types; set one with `types`",
-                    lookup.table
-                );
-            }
-            conditions.push(column(plan.schema(), on)?.eq(column(other.schema(), to)?));
+            // The keys that are looked in keep their type: as numbers, '1' and '01' would be one key twice.
+            let own = column(plan.schema(), on)?;
+            let own =
+                if ours == theirs || ours.is_numeric() && theirs.is_numeric() { own } else { try_cast(own, theirs) };
+            conditions.push(own.eq(column(other.schema(), to)?));
         }
         Ok((plan.join_on(other.build()?, JoinType::Left, conditions)?, value))
     }

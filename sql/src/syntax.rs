@@ -167,6 +167,11 @@ impl VisitorMut for Corrections {
     }
 
     fn pre_visit_select(&mut self, select: &mut ast::Select) -> Visited {
+        // DataFusion would give the rows of `FROM sales` without any column.
+        if select.flavor == ast::SelectFlavor::FromFirstNoSelect {
+            select.projection = vec![SelectItem::Wildcard(ast::WildcardAdditionalOptions::default())];
+            select.flavor = ast::SelectFlavor::Standard;
+        }
         name_columns(&mut select.projection);
         ControlFlow::Continue(())
     }

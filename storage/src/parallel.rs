@@ -152,6 +152,6 @@ mod tests {
             gate.pass(|| gate.pass(|| work(at)))
         })
         .unwrap();
-        assert_eq!((most.into_inner(), done.lock().len(), done.lock()[9]), (3, 10, 9));
+        assert_eq!((most.into_inner(), &done.into_inner()[9..]), (3, &[9][..]));
     }
 }

@@ -50,20 +50,23 @@ fn interval(text: &str) -> String {
     text.split_whitespace().map(part).collect::<Vec<_>>().join(" ")
 }
 
+/// The exact decimal, or else the nearest float.
 fn number(text: &str) -> Parameter {
-    let (mantissa, exponent) = text
-        .split_once(['e', 'E'])
-        .map_or((text, Some(0)), |(mantissa, exponent)| (mantissa, exponent.parse::<i16>().ok()));
-    let (whole, fraction) = mantissa
-        .trim_start_matches(['+', '-'])
-        .split_once('.')
-        .unwrap_or((mantissa.trim_start_matches(['+', '-']), ""));
-    let digits = |count: usize, shift: i16| (count as i64 + i64::from(shift)).clamp(0, 1000) as u32;
-    let exact = exponent.filter(|_| !whole.starts_with(char::is_alphabetic));
-    let kind = exact.and_then(|exponent| {
-        ColumnType::decimal_for(digits(whole.len(), exponent), digits(fraction.len(), exponent.saturating_neg()))
-    });
-    Parameter::typed(text, kind.unwrap_or(ColumnType::Double))
+    let exact = || {
+        let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
+        let (sign, unsigned) =
+            mantissa.strip_prefix('-').map_or(("", mantissa.trim_start_matches('+')), |rest| ("-", rest));
+        let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
+        let point = whole.len() as isize + isize::from(exponent.parse::<i8>().ok()?);
+        let digits = format!("{}{whole}{fraction}", "0".repeat(usize::try_from(1 - point).unwrap_or(0)));
+        let digits = Some(format!("{digits:0<0$}", point.max(1) as usize))
+            .filter(|digits| digits.bytes().all(|byte| byte.is_ascii_digit()))?;
+        let (whole, fraction) = digits.split_at(point.max(1) as usize);
+        let kind =
+            ColumnType::decimal_for(whole.len() as u32, fraction.len() as u32).filter(|_| !unsigned.is_empty())?;
+        Some(Parameter::typed(format!("{sign}{whole}.{fraction}").trim_end_matches('.'), kind))
+    };
+    (text.len() < 200).then(exact).flatten().unwrap_or_else(|| Parameter::typed(text, ColumnType::Double))
 }
 
 fn hex_bytes(text: &str) -> Option<Vec<u8>> {

@@ -127,6 +127,9 @@ impl Values {
             }
             _ => value.to_owned(),
         };
+        if name == "default_transaction_isolation" {
+            self.0.insert("transaction_isolation".to_owned(), value.clone());
+        }
         self.0.insert(name, value);
         Ok(())
     }

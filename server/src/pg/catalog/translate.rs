@@ -113,8 +113,9 @@ fn table_function(factor: &TableFactor) -> Option<(String, Vec<&Expr>, Option<&a
     }
 }
 
-/// `json_each` calls its columns `value` and `key`, whatever the query does.
-fn rename_function_columns(select: &mut ast::Select) {
+/// `json_each` calls its columns `value` and `key`, whatever the query does. For each: the table, the
+/// query's name for it, and SQLite's.
+fn function_columns(select: &ast::Select) -> Vec<(String, String, String)> {
     let factors = select
         .from
         .iter()
@@ -126,7 +127,11 @@ fn rename_function_columns(select: &mut ast::Select) {
         renamed.push((table.clone(), columns.first().unwrap_or(&table).clone(), format!("{table}.value")));
         renamed.extend(columns.get(1).map(|column| (table.clone(), column.clone(), format!("({table}.key + 1)"))));
     }
-    _ = visit_expressions_mut(select, |expr| {
+    renamed
+}
+
+fn rename(tree: &mut impl VisitMut, renamed: &[(String, String, String)]) {
+    _ = visit_expressions_mut(tree, |expr| {
         let (table, column) = match expr {
             Expr::Identifier(column) => (None, folded(column)),
             Expr::CompoundIdentifier(names) if names.len() == 2 => (Some(folded(&names[0])), folded(&names[1])),
@@ -295,6 +300,7 @@ impl VisitorMut for Translation<'_> {
     type Break = ();
 
     fn pre_visit_query(&mut self, query: &mut ast::Query) -> ControlFlow<()> {
+        rename(&mut query.order_by, &first_select(&query.body).map(function_columns).unwrap_or_default());
         if let Some(ast::OrderBy { kind: ast::OrderByKind::Expressions(keys), .. }) = &mut query.order_by {
             keys.iter_mut().for_each(|key| _ = key.options.nulls_first.get_or_insert(key.options.asc == Some(false)));
         }
@@ -315,12 +321,19 @@ impl VisitorMut for Translation<'_> {
                 alias: Ident::new(syntax::identifier(name.as_deref().unwrap_or("?column?"))),
             };
         }
-        rename_function_columns(select);
+        let renamed = function_columns(select);
+        rename(select, &renamed);
         self.sets.push(None);
         ControlFlow::Continue(())
     }
 
     fn post_visit_select(&mut self, select: &mut ast::Select) -> ControlFlow<()> {
+        // SQLite drops the brackets of a join that comes first, and its ON would then see later tables too.
+        let is_bracketed =
+            select.from.first().is_some_and(|from| matches!(from.relation, TableFactor::NestedJoin { .. }));
+        if is_bracketed && select.projection.iter().all(|item| !matches!(item, SelectItem::Wildcard(_))) {
+            select.from.insert(0, ast::TableWithJoins { relation: table("(SELECT 1)".to_owned()), joins: Vec::new() });
+        }
         let walked = self.sets.pop().flatten().map(|array| table(format!("json_each({array}) AS {SET}")));
         select.from.extend(walked.map(|relation| ast::TableWithJoins { relation, joins: Vec::new() }));
         ControlFlow::Continue(())
