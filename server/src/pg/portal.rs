@@ -13,6 +13,9 @@ use super::failure::{Failure, Outcome, UNSUPPORTED};
 use super::types::{Described, described, sent_as};
 use super::wire::Output;
 
+/// In the metadata of a text column that the ODBC driver must know as an `int2vector`.
+pub const VECTOR_MARK: &str = "int2vector";
+const VECTOR_OID: u32 = 22;
 const FLUSHED_BYTES: usize = 128 << 10;
 
 /// A result's columns.
@@ -20,6 +23,7 @@ const FLUSHED_BYTES: usize = 128 << 10;
 pub struct Heading {
     names: Vec<String>,
     kinds: Vec<ColumnType>,
+    is_vector: Vec<bool>,
 }
 
 /// For each column or parameter, or one for all, or none for text throughout.
@@ -36,12 +40,17 @@ impl Heading {
     pub fn of(schema: &Schema) -> Self {
         let (names, kinds) =
             schema.fields().iter().map(|field| (field.name().replace('\0', ""), sent_as(field.data_type()))).unzip();
-        Self { names, kinds }
+        Self {
+            names,
+            kinds,
+            is_vector: schema.fields().iter().map(|field| field.metadata().contains_key(VECTOR_MARK)).collect(),
+        }
     }
 
     pub fn description(&self, formats: &Formats) -> RowDescription {
         let field = |(at, (name, kind)): (usize, (&String, _))| {
             let Described { oid, size, modifier } = described(kind);
+            let oid = if self.is_vector[at] && !formats.is_binary(at) { VECTOR_OID } else { oid };
             FieldDescription::new(name.clone(), 0, 0, oid, size, modifier, formats.is_binary(at).into())
         };
         RowDescription::new(self.names.iter().zip(&self.kinds).enumerate().map(field).collect())

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use arrow::array::{ArrayRef, BooleanArray, Float64Array, Int64Array, ListArray, RecordBatch, StringArray};
 use arrow::buffer::OffsetBuffer;
-use arrow::datatypes::Field;
+use arrow::datatypes::{Field, Schema};
 use parking_lot::Mutex;
 use serde_json::Value;
 use sqlparser::keywords::Keyword;
@@ -23,6 +23,7 @@ use tidemill::{Error, ErrorKind};
 
 use self::kinds::Kind;
 use super::failure::{Failure, LIMIT, Outcome};
+use super::portal::VECTOR_MARK;
 use super::settings::Values;
 
 const TIME_MAX: Duration = Duration::from_secs(5);
@@ -124,12 +125,14 @@ fn run(database: &mut rusqlite::Connection, sql: &str, settings: &Values) -> Out
             return Err(Failure::new(LIMIT, format!("a result from the catalog may be {} MB", RESULT_BYTES_MAX >> 20)));
         }
     }
-    let arrays = names
-        .iter()
-        .zip(columns)
-        .enumerate()
-        .map(|(at, (name, values))| (name, column(values, &translated.kind(at, name)), true));
-    Ok(RecordBatch::try_from_iter_with_nullable(arrays)?)
+    let described = names.iter().zip(columns).enumerate().map(|(at, (name, values))| {
+        let kind = translated.kind(at, name);
+        let (array, marks) =
+            (column(values, &kind), (kind == Kind::Vector).then(|| (VECTOR_MARK.to_owned(), String::new())));
+        (Field::new(name, array.data_type().clone(), true).with_metadata(marks.into_iter().collect()), array)
+    });
+    let (fields, arrays): (Vec<_>, _) = described.unzip();
+    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays)?)
 }
 
 impl Catalog {

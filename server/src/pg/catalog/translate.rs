@@ -146,6 +146,17 @@ fn rename(tree: &mut impl VisitMut, renamed: &[(String, String, String)]) {
     });
 }
 
+/// SQLite drops the brackets of a join that comes first, and its ON would then see later tables too.
+fn keep_brackets(from: &mut ast::TableWithJoins) {
+    let TableFactor::NestedJoin { table_with_joins, .. } = &mut from.relation else { return };
+    keep_brackets(table_with_joins);
+    let relation = std::mem::replace(&mut from.relation, table("(SELECT 1)".to_owned()));
+    from.joins.insert(
+        0,
+        ast::Join { relation, global: false, join_operator: ast::JoinOperator::Inner(ast::JoinConstraint::None) },
+    );
+}
+
 fn cast(value: &Expr, name: &str) -> String {
     let is_name = value.to_string().starts_with('\'');
     match (name, of_type(name)) {
@@ -328,11 +339,8 @@ impl VisitorMut for Translation<'_> {
     }
 
     fn post_visit_select(&mut self, select: &mut ast::Select) -> ControlFlow<()> {
-        // SQLite drops the brackets of a join that comes first, and its ON would then see later tables too.
-        let is_bracketed =
-            select.from.first().is_some_and(|from| matches!(from.relation, TableFactor::NestedJoin { .. }));
-        if is_bracketed && select.projection.iter().all(|item| !matches!(item, SelectItem::Wildcard(_))) {
-            select.from.insert(0, ast::TableWithJoins { relation: table("(SELECT 1)".to_owned()), joins: Vec::new() });
+        if select.projection.iter().all(|item| !matches!(item, SelectItem::Wildcard(_))) {
+            select.from.iter_mut().for_each(keep_brackets);
         }
         let walked = self.sets.pop().flatten().map(|array| table(format!("json_each({array}) AS {SET}")));
         select.from.extend(walked.map(|relation| ast::TableWithJoins { relation, joins: Vec::new() }));
