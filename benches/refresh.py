@@ -265,9 +265,7 @@ def main() -> None:
         "--live-days", type=work.positive, default=7, help="of the hybrid table (default: 7)"
     )
     args = work.start(parser)
-    parts = args.only.split(",")
-    if unknown := [part for part in parts if part not in PARTS]:
-        parser.error(f"no part {', '.join(unknown)}; choose from {', '.join(PARTS)}")
+    parts = work.parts(parser, args.only, PARTS)
 
     bench = Bench(args.work, args.tidemill, args.rounds, args.prepare, Verdict())
     if "window" in parts:

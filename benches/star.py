@@ -10,7 +10,6 @@ Both run on every core. A time runs from the SQL text to the last row. The parts
 """
 
 import argparse
-import json
 import math
 import shutil
 import subprocess
@@ -19,18 +18,17 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
 import duckdb
 
 from harness import data, engines, suite, work
-from harness.report import Verdict, median_ms, table
+from harness.report import Verdict, median_ms, p95, table
 from harness.suite import DUCKDB
-from harness.tidemill import Failure, Model, Throughput
+from harness.tidemill import STAR_DEFINITION, Failure, Model, Throughput, star_model
 
-DEFINITION = (work.BENCHES / "star" / "model.toml").read_text()
 CLIENTS = [1, 8, 64]
 
 CHANGED_DAY = f"order_date = DATE '{data.LAST_DAY - timedelta(7)}'"
@@ -41,17 +39,6 @@ started = time.perf_counter()
 db = duckdb.connect(sys.argv[1], read_only=True, config={"threads": sys.argv[2]})
 db.execute(sys.argv[3]).fetchall()
 print((time.perf_counter() - started) * 1000)"""
-
-
-@cache
-def star_model(binary: Path, work_folder: Path, scale: float, reuse: bool) -> Model:
-    """The refreshed model that the parts at one scale share."""
-    parquet = data.star_parquet(work_folder, scale)
-    definition = DEFINITION.replace('url = "."', f"url = {json.dumps(str(parquet))}")
-    model = Model(binary, work_folder / "runs" / f"star-{scale:g}", definition, reuse=reuse)
-    model.write_queries(data.star_queries())
-    model.fill(data.LAST_DAY)
-    return model
 
 
 def each_query(args: argparse.Namespace, queries: Mapping[str, str], verdict: Verdict) -> None:
@@ -93,7 +80,7 @@ def split_sales(work_folder: Path, scale: float) -> Path:
 
 def cached(args: argparse.Namespace, queries: Mapping[str, str], verdict: Verdict) -> None:
     parquet, split = data.star_parquet(args.work, args.scale), split_sales(args.work, args.scale)
-    definition = DEFINITION.replace('"sales.parquet"', '"sales-*.parquet"')
+    definition = STAR_DEFINITION.replace('"sales.parquet"', '"sales-*.parquet"')
     model = Model(args.tidemill, args.work / "runs" / "star-cached", definition)
     for name in data.TABLES.keys() - {"sales"}:
         (model.folder / f"{name}.parquet").hardlink_to(parquet / f"{name}.parquet")
@@ -155,8 +142,7 @@ def duckdb_throughput(
     with ThreadPoolExecutor(clients) as pool:
         list(pool.map(client, range(clients)))
     per_second = clients * each / (time.perf_counter() - started)
-    p95 = {name: sorted(ms)[math.ceil(len(ms) * 0.95) - 1] for name, ms in times.items()}
-    return Throughput(per_second, p95)
+    return Throughput(per_second, {name: p95(ms) for name, ms in times.items()})
 
 
 def throughput(args: argparse.Namespace, queries: Mapping[str, str], verdict: Verdict) -> None:
@@ -174,8 +160,8 @@ def throughput(args: argparse.Namespace, queries: Mapping[str, str], verdict: Ve
             wanted = min(in_time, clients * len(queries) * args.runs)
             theirs = duckdb_throughput(db, queries, clients, wanted)
             for engine, result in ("tidemill", ours), (DUCKDB, theirs):
-                p95 = result.p95_ms.values()
-                figures = [result.per_second, geometric_mean(p95), max(p95)]
+                tails = result.p95_ms.values()
+                figures = [result.per_second, geometric_mean(tails), max(tails)]
                 rows.append([engine, str(clients), *(f"{figure:,.1f}" for figure in figures)])
             ratio = ours.per_second / theirs.per_second
             verdict.at_least(f"throughput over DuckDB's, {clients} client(s)", ratio, 5)
@@ -236,9 +222,7 @@ def main() -> None:
     args = work.start(parser)
     args.throughput_scale = args.throughput_scale or min(args.scale, 1)
     queries = suite.chosen(parser, data.star_queries(), args.only)
-    parts = args.parts.split(",")
-    if unknown := [part for part in parts if part not in PARTS]:
-        parser.error(f"no part {', '.join(unknown)}; choose from {', '.join(PARTS)}")
+    parts = work.parts(parser, args.parts, PARTS)
     if args.peers:
         for package in engines.PACKAGES:
             work.optional_package(package)

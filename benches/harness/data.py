@@ -106,6 +106,22 @@ def star_parquet(work: Path, scale: float) -> Path:
     return cached(work / f"parquet-{scale:g}", build)
 
 
+def scale_of(sales_rows: int) -> float:
+    """The scale at which `sales` has about so many rows."""
+    return max(0.001, round(sales_rows / 6e6, 3))
+
+
+def sales_csv(work: Path, scale: float) -> Path:
+    """`sales` as one CSV file with a header, alone in its folder."""
+
+    def build(folder: Path) -> None:
+        with connect() as db:
+            sales = db.read_parquet(str(star_parquet(work, scale) / "sales.parquet"))
+            sales.write_csv(str(folder / "sales.csv"), header=True)
+
+    return cached(work / f"csv-{scale:g}", build) / "sales.csv"
+
+
 def star_duckdb(work: Path, scale: float) -> Path:
     """The same tables in DuckDB's own storage."""
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from harness import data, work
-from harness.report import Verdict, median_ms
+from harness.report import Verdict, arrow_rows, median_ms
 from harness.suite import Times, threads
 
 PACKAGES = ["chdb", "datafusion"]
@@ -96,9 +96,7 @@ def stock_datafusion(parquet: Path) -> Iterator[Engine]:
         context.register_record_batches(name, partitions)
 
     def answer(sql: str) -> list[list[str]]:
-        columns = context.sql(sql).to_arrow_table().columns
-        rows = zip(*(column.to_pylist() for column in columns), strict=True)
-        return [["" if value is None else str(value) for value in row] for row in rows]
+        return arrow_rows(context.sql(sql).to_arrow_table())
 
     name = f"DataFusion {datafusion.__version__}"
     yield Engine(name, lambda sql: context.sql(sql).collect(), answer)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ import psycopg
 from psycopg.rows import TupleRow
 
 from harness import data
-from harness.work import cached
+from harness.work import cached, free_port
 
 # Only durability and memory differ from the defaults: the planner behaves as it does for users.
 # Autovacuum is off so that it cannot start in the middle of a measurement.
@@ -32,7 +31,7 @@ max_wal_senders = 0
 autovacuum = off
 """
 
-# Valid in DuckDB too.
+# Valid in DuckDB, MariaDB and SQLite too.
 CREATE_SALES = """
     CREATE TABLE sales (
         order_id {key_type} NOT NULL, line_no integer NOT NULL, order_date date NOT NULL,
@@ -97,8 +96,7 @@ def create_cluster(folder: Path) -> Path:
 @contextmanager
 def serve(cluster: Path) -> Iterator[Server]:
     """Run the cluster on a free port for the length of the block."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"postgres://postgres@127.0.0.1:{port}/postgres"
     control = ["--pgdata", str(cluster / "data"), "--timeout=600"]
     _administer("pg_ctl", "start", *control, "--log", cluster / "log", f"--options=-p {port}")

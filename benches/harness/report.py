@@ -3,9 +3,11 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from statistics import median
+
+import pyarrow
 
 from harness.work import progress
 
@@ -20,6 +22,26 @@ def median_ms(action: Callable[[], object], runs: int) -> float:
         action()
         times.append((time.perf_counter() - started) * 1000)
     return median(times)
+
+
+def p95(times: Sequence[float]) -> float:
+    return sorted(times)[math.ceil(len(times) * 0.95) - 1]
+
+
+def in_turns(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The median of each measure. Each round starts with another, so that drift hits all alike."""
+    names = list(measures)
+    figures: dict[str, list[float]] = {name: [] for name in names}
+    for first in range(rounds):
+        for at in range(first, first + len(names)):
+            name = names[at % len(names)]
+            figures[name].append(measures[name]())
+    return {name: median(values) for name, values in figures.items()}
+
+
+def arrow_rows(answer: pyarrow.Table) -> list[list[str]]:
+    rows = zip(*(column.to_pylist() for column in answer.columns), strict=True)
+    return [["" if value is None else str(value) for value in row] for row in rows]
 
 
 def same_value(expected: object, text: str) -> bool:

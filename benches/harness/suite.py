@@ -23,9 +23,11 @@ DUCKDB = f"DuckDB {duckdb.__version__}"
 Row = TypeVar("Row", bound=Sequence[object])
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+def add_options(parser: argparse.ArgumentParser, runs: int = 5) -> None:
     parser.add_argument("--only", metavar="NAME,...", help="run only these queries")
-    parser.add_argument("--runs", type=work.positive, default=5, help="of each query (default: 5)")
+    parser.add_argument(
+        "--runs", type=work.positive, default=runs, help="of each query (default: %(default)s)"
+    )
     parser.add_argument(
         "--reuse-store", action="store_true", help="skip the refresh if an earlier run left a store"
     )

@@ -11,11 +11,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from harness.data import WINDOW_DAYS
-from harness.work import emptied, folder_bytes, progress
+from harness.data import LAST_DAY, WINDOW_DAYS, star_parquet, star_queries
+from harness.work import BENCHES, emptied, folder_bytes, progress
+
+STAR_DEFINITION = (BENCHES / "star" / "model.toml").read_text()
 
 
 class Failure(SystemExit):
@@ -28,6 +31,8 @@ class Refresh:
 
     seconds: float
     rows_read: int
+    # The tables that it did not skip.
+    processed: list[str]
 
 
 @dataclass(frozen=True)
@@ -53,12 +58,21 @@ class Model:
     """A model file and its store, both made anew in `folder` and left there to be inspected.
 
     With `reuse`, a store that an earlier run filled from the same definition is kept.
+    Several models may share a `store`, which is then the caller's to empty.
     """
 
-    def __init__(self, binary: Path, folder: Path, definition: str, *, reuse: bool = False) -> None:
+    def __init__(
+        self,
+        binary: Path,
+        folder: Path,
+        definition: str,
+        *,
+        reuse: bool = False,
+        store: Path | None = None,
+    ) -> None:
         self.binary = binary
         self.file = folder / "model.toml"
-        self.store = folder / "store"
+        self.store = store or folder / "store"
         self._marker = folder / ".refreshed"
         self.reused = reuse and self._marker.exists() and self.file.read_text() == definition
         self.folder = folder if self.reused else emptied(folder)
@@ -69,7 +83,13 @@ class Model:
         output = self._run("refresh", *(["--as-of", str(as_of)] if as_of else []), wrapper=wrapper)
         seconds = time.perf_counter() - started
         self._marker.touch()
-        return Refresh(seconds, sum(table["rows_read"] for table in json.loads(output)))
+        tables = json.loads(output)
+        processed = [table["table_name"] for table in tables if table["action"] != "skipped"]
+        return Refresh(seconds, sum(table["rows_read"] for table in tables), processed)
+
+    def plan(self) -> list[dict[str, str]]:
+        """The steps that a refresh would take."""
+        return list(json.loads(self._run("refresh", "--dry-run")))
 
     def fill(self, as_of: date | None = None) -> None:
         """Refresh, unless the store is reused."""
@@ -162,13 +182,30 @@ def finished(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
     return done
 
 
+@cache
+def star_model(binary: Path, work: Path, scale: float, reuse: bool, run: str = "star") -> Model:
+    """The refreshed star, which the parts of one benchmark share at one scale."""
+    parquet = star_parquet(work, scale)
+    definition = STAR_DEFINITION.replace('url = "."', f"url = {json.dumps(str(parquet))}")
+    model = Model(binary, work / "runs" / f"{run}-{scale:g}", definition, reuse=reuse)
+    model.write_queries(star_queries())
+    model.fill(LAST_DAY)
+    return model
+
+
+def source_tables(source: str, url: str, tables: Mapping[str, str]) -> str:
+    """The part of a model file for a source and its tables, with no policy and no key."""
+    lines = ["", f"[sources.{source}]", f"url = {json.dumps(url)}"]
+    for name, origin in tables.items():
+        lines += ["", f"[tables.{name}]", f'source = "{source}"', f'from = "{origin}"']
+    return "\n".join(lines) + "\n"
+
+
 def parquet_model(name: str, parquet: Path, *settings: str) -> str:
     """A model of a folder's Parquet files, with no policy and no key; `settings` adds lines."""
-    lines = [f'name = "{name}"', *settings]
-    lines += ["", "[sources.files]", f"url = {json.dumps(str(parquet))}"]
-    for file in sorted(parquet.glob("*.parquet")):
-        lines += ["", f"[tables.{file.stem}]", 'source = "files"', f'from = "{file.name}"']
-    return "\n".join(lines) + "\n"
+    files = {file.stem: file.name for file in sorted(parquet.glob("*.parquet"))}
+    heading = "".join(f"{line}\n" for line in [f'name = "{name}"', *settings])
+    return heading + source_tables("files", str(parquet), files)
 
 
 def sales_model(url: str, *policy: str) -> str:

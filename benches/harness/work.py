@@ -5,9 +5,10 @@ import importlib.util
 import os
 import shutil
 import signal
+import socket
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 BENCHES = Path(__file__).resolve().parent.parent
@@ -50,6 +51,19 @@ def start(parser: argparse.ArgumentParser) -> argparse.Namespace:
     # Unwinding stops the PostgreSQL server, which would otherwise outlive a `timeout`.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     return args
+
+
+def parts(parser: argparse.ArgumentParser, listed: str, known: Collection[str]) -> list[str]:
+    """The parts of a benchmark that an option lists with commas."""
+    chosen = listed.split(",")
+    if unknown := [part for part in chosen if part not in known]:
+        parser.error(f"no part {', '.join(unknown)}; choose from {', '.join(known)}")
+    return chosen
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def absolute(path: str | Path) -> Path:
