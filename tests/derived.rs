@@ -287,3 +287,63 @@ fn broken_sql_and_repeated_keys_publish_nothing() {
     }
     project.assert_idle();
 }
+
+#[test]
+fn windows_of_one_length_roll_together_and_a_lengthened_input_fills_the_summary() {
+    let database = sales_database();
+    let tables = windowed_sales(DETECT).replace("'1 year'", "'3 months'")
+        + &derived("daily", DAILY, "2 years")
+        + &derived("recent", DAILY, "3 months");
+    let project = Project::on(&database, &tables);
+    for day in ["2025-03-20", "2025-03-31", "2025-04-01"] {
+        project.set_day(day);
+        project.refresh();
+    }
+    assert_eq!(
+        project.rows("SELECT min(day) FROM recent UNION ALL SELECT min(day) FROM daily ORDER BY 1"),
+        ["2024-12-01", "2025-01-01"]
+    );
+    project.edit_model("'3 months'", "'2 years'");
+    project.refresh();
+    assert_same_rows(project.rows("FROM daily"), database.rows(DAILY), "after its input has grown");
+    project
+        .edit_model("'2 years'\nrefresh = '5 days'\n[tables.recent]", "'1 month'\nrefresh = '5 days'\n[tables.recent]");
+    project.refresh_with(&RefreshOptions { discard_archive: true, ..default() });
+    assert_eq!(project.rows("SELECT min(day) FROM daily"), ["2025-03-01"]);
+}
+
+#[test]
+fn a_summary_cannot_outlive_rows_while_it_still_depends_on_later_ones() {
+    let database = sales_database();
+    let moving = "SELECT day, sum(amount) OVER (ORDER BY day ROWS 6 PRECEDING) AS amount FROM sales";
+    let monthly = "SELECT date_trunc('month', day)::date AS day, sum(amount) AS amount FROM sales GROUP BY 1";
+    let by_way = format!("[tables.moving]\nsql = '{moving}'\n") + &derived("kept", "SELECT * FROM moving", "2 years");
+    for more in [derived("kept", moving, "2 years"), derived("kept", monthly, "2 years"), by_way] {
+        let project = Project::on(&database, &(windowed_sales("").replace("'1 year'", "'10 days'") + &more));
+        assert_mentions(project.refresh_error(), &["table `kept`", "longer than that of `sales`"]);
+    }
+}
+
+#[test]
+fn every_edit_that_changes_a_result_is_followed() {
+    let join = "SELECT count(*) AS n FROM stores a JOIN stores b ON a.parent = b.parent";
+    let project = shop(&format!(
+        "[views.v]\nsql = '{join}'\n[tables.t]\nsql = 'FROM v'\n[scripts.s]\nsql = 'CREATE FUNCTION f(a bigint) RETURN a + 1'"
+    ));
+    project.edit_model("#sales", "calculated.c = 'f(revenue)'");
+    project.refresh();
+    project.edit_model("a.parent = b.parent", "a.parent IS NOT DISTINCT FROM b.parent");
+    project.refresh();
+    assert_eq!(project.rows("FROM t"), ["2"]);
+    project.edit_model("a + 1", "a / (a - 10)");
+    assert_mentions(project.refresh_error(), &["column `c`", "division by zero"]);
+}
+
+#[test]
+fn a_models_sql_sees_nothing_of_other_models() {
+    let project = shop(
+        "[views.'system.all_history']\nsql = 'SELECT 1'\n[tables.h]\nsql = 'SELECT model FROM system.all_history'",
+    );
+    project.refresh();
+    assert_eq!(project.rows("SELECT count(*) FROM h"), ["0"]);
+}

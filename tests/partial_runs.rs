@@ -185,3 +185,24 @@ fn derived_tables_fill_the_write_limit_and_never_pass_it() {
     project.refresh_with(&RefreshOptions { max_parallel_writes: Some(3), progress: Some(progress), ..default() });
     assert_eq!(*most.lock().unwrap(), 3);
 }
+
+#[test]
+fn a_partial_run_cannot_break_what_it_leaves_out() {
+    let project = shop(
+        "[views.v]\nsql = 'SELECT cost FROM sales'\n[tables.total]\nsql = 'SELECT sum(cost) AS cost FROM v'\n#more",
+    );
+    project.refresh();
+    let only =
+        |table: &str| project.model().refresh(&RefreshOptions { tables: names(table), no_deps: true, ..default() });
+    for (from, to, table, expected) in [
+        ("SELECT cost FROM", "SELECT cost AS price FROM", "stores", "table `total`: this run leaves it out"),
+        ("#more", "[checks.bad]\nsql = 'SELECT nothing FROM total'", "sales", "check `bad`: this run leaves it out"),
+        ("#model", "time_zone = 'Asia/Tokyo'", "stores", "refresh the whole model"),
+    ] {
+        project.edit_model(from, to);
+        assert_mentions(only(table).unwrap_err(), &[expected]);
+        project.edit_model(to, from);
+    }
+    project.edit_model("SELECT cost FROM", "SELECT 2 * cost AS cost FROM");
+    assert_mentions(only("stores").unwrap().warnings.concat(), &["table `total` is left out"]);
+}

@@ -52,7 +52,8 @@ fn offset_of(text: &str, path: &[String]) -> usize {
 fn located(text: &str, origin: &str, offset: usize, message: &str) -> Error {
     let number = text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1;
     let line = text.lines().nth(number - 1).unwrap_or_default().trim();
-    let may_hold_secret = line.to_lowercase().contains("pass") || line.contains("://");
+    let may_hold_secret =
+        ["pass", "://", "options", "secret", "token", "_key"].iter().any(|word| line.to_lowercase().contains(word));
     let shown: String = match line.split_once('=') {
         Some((key, _)) if may_hold_secret => format!("{}= …", key.split([':', '"']).next().unwrap_or_default()),
         None if may_hold_secret => "…".to_owned(),

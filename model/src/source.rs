@@ -16,8 +16,13 @@ use crate::{Apply, Interval};
 pub struct SourceDef {
     /// A database's URL, sqlite:PATH or a folder. ${VAR} is expanded at each use.
     pub url: String,
-    /// Where the password is kept.
+    /// Where the password is kept. For an object store it is the secret key, and for a web server without a user a token.
     pub password: Option<Password>,
+    /// An ADBC driver, by name or as a shared library, which is given `url` as its URI.
+    pub driver: Option<String>,
+    /// For an object store or an ADBC driver, such as `endpoint` or `region`. ${VAR} is expanded.
+    #[serde(default)]
+    pub options: IndexMap<String, String>,
     /// Take no credential from the environment or the home folder unless the model names it, and read no file outside
     /// the source's folder.
     #[serde(default)]
@@ -51,23 +56,30 @@ impl SourceDef {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SourceKind {
     Postgres,
+    Mysql,
+    SqlServer,
     Sqlite,
+    Adbc,
     Files,
 }
 
-impl SourceKind {
-    /// The connector that a URL asks for. The message never repeats the URL, which may hold a password.
-    pub fn of(url: &str) -> Result<Self, String> {
+impl SourceDef {
+    /// The connector that this asks for, once its URL is expanded to `url`. The message never repeats the URL, which may
+    /// hold a password.
+    pub fn kind(&self, url: &str) -> Result<SourceKind, String> {
         match url.split_once("://").map(|(scheme, _)| scheme) {
-            _ if url.starts_with("sqlite:") => Ok(Self::Sqlite),
-            Some("postgres" | "postgresql") => Ok(Self::Postgres),
+            _ if self.driver.is_some() => Ok(SourceKind::Adbc),
+            _ if url.starts_with("sqlite:") => Ok(SourceKind::Sqlite),
+            Some("postgres" | "postgresql") => Ok(SourceKind::Postgres),
+            Some("mysql" | "mariadb") => Ok(SourceKind::Mysql),
+            Some("sqlserver" | "mssql") => Ok(SourceKind::SqlServer),
             None if url.contains("password=") || url.contains("host=") => {
                 Err("write the connection as a URL, like postgres://USER@HOST/DATABASE".to_owned())
             }
-            Some("file") | None => Ok(Self::Files),
-            Some(scheme) => {
-                Err(format!("`{scheme}://` sources are not supported; use postgres://, sqlite:PATH or a folder"))
-            }
+            Some("file" | "http" | "https" | "s3" | "gs" | "az") | None => Ok(SourceKind::Files),
+            Some(scheme) => Err(format!(
+                "`{scheme}://` sources need an ADBC `driver`; built in are postgres://, mysql://, sqlserver://, sqlite:PATH, a folder, https://, s3://, gs:// and az://"
+            )),
         }
     }
 }

@@ -59,6 +59,13 @@ pub struct TableDef {
     /// Scripts that run after it.
     #[serde(default)]
     pub after: Vec<String>,
+    /// By default, what the files' extension says.
+    pub format: Option<TableFormat>,
+    /// The workbook's sheet. By default, the only one that holds anything.
+    pub sheet: Option<String>,
+    /// The sheet's cells, header included, such as "B3:N40" or "B3:N".
+    pub range: Option<CellRange>,
+    pub unpivot: Option<Unpivot>,
     /// What separates the fields of a CSV file.
     pub delimiter: Option<char>,
     /// "." or ",".
@@ -96,6 +103,70 @@ impl TableDef {
 
     pub fn lookback(&self) -> Duration {
         self.lookback.map_or(Duration::from_secs(86_400), Interval::duration)
+    }
+}
+
+/// The format of a table's files.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum TableFormat {
+    Csv,
+    Parquet,
+    Jsonl,
+    Excel,
+}
+
+/// Turns columns, such as one for each month, into rows. An empty cell makes none.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Unpivot {
+    /// The columns that stay columns.
+    pub keep: Vec<String>,
+    /// The new column that holds the others' headers.
+    pub name: String,
+    /// The new column that holds their values.
+    pub value: String,
+}
+
+/// A rectangle of a sheet, such as "B3:N40". A corner without a row number is open.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+pub struct CellRange(String);
+
+type Cells = (std::ops::RangeInclusive<u32>, std::ops::RangeInclusive<u32>);
+
+impl CellRange {
+    fn parsed(text: &str) -> Option<Cells> {
+        let corner = |text: &str, open_row: u32| {
+            let (letters, digits) = text.split_at(text.find(|c: char| !c.is_ascii_uppercase()).unwrap_or(text.len()));
+            let column = Some(letters)
+                .filter(|letters| letters.len() <= 3)?
+                .bytes()
+                .fold(0, |column, letter| column * 26 + u32::from(letter - b'A') + 1);
+            Some((
+                if digits.is_empty() { open_row } else { digits.parse::<u32>().ok()?.checked_sub(1)? },
+                column.checked_sub(1)?,
+            ))
+        };
+        let text = text.to_uppercase().replace(['$', ' '], "");
+        let (first, last) =
+            text.split_once(':').and_then(|(first, last)| corner(first, 0).zip(corner(last, u32::MAX)))?;
+        (first.0 <= last.0 && first.1 <= last.1).then_some((first.0..=last.0, first.1..=last.1))
+    }
+
+    /// Its rows and its columns, counted from 0.
+    pub fn bounds(&self) -> Cells {
+        Self::parsed(&self.0).unwrap_or((0..=u32::MAX, 0..=u32::MAX))
+    }
+}
+
+impl TryFrom<String> for CellRange {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        Self::parsed(&text)
+            .map(|_| Self(text.clone()))
+            .ok_or_else(|| format!("`{text}` is not a range of cells; write it like \"B3:N40\""))
     }
 }
 

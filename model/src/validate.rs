@@ -72,6 +72,11 @@ impl Model {
         check_name(&self.name)?;
         require(!self.tables.is_empty(), "tables", "a model needs a table; add a [tables.NAME] section")?;
         check_limits(self.max_parallel_reads, self.max_parallel_writes)?;
+        require(
+            !self.owners.iter().any(|owner| holds_literal_password(owner)),
+            "owners",
+            "a password may not stand in an owner's URL; keep the URL as a secret, and write \"secret:NAME\"",
+        )?;
         self.sources.iter().try_for_each(|(name, source)| inside("source", name, check_source(source)))?;
         self.tables.iter().try_for_each(|(name, table)| inside("table", name, check_table(self, table)))?;
         for (name, configuration) in &self.configurations {
@@ -171,7 +176,16 @@ fn check_source(source: &SourceDef) -> Checked {
         "url",
         "a password may not stand in the URL; write password = { env = \"NAME\" } beside it",
     )?;
-    SourceKind::of(&source.url).map_err(|message| fault("url", message))?;
+    source.kind(&source.url).map_err(|message| fault("url", message))?;
+    for (name, value) in &source.options {
+        let is_secret = ["secret", "token", "password", "sas", "credential"].iter().any(|word| name.contains(word))
+            || name.ends_with("key");
+        require(
+            !is_secret || is_variable(value),
+            "options",
+            format!("`{name}` may not stand in the model file; write it as \"${{NAME}}\", or use `password`"),
+        )?;
+    }
     require(
         source.max_parallel_reads.is_none_or(|n| (1..=64).contains(&n)),
         "max_parallel_reads",
@@ -181,8 +195,11 @@ fn check_source(source: &SourceDef) -> Checked {
     require(!source.timeout().is_zero(), "timeout", "`timeout` must be at least 1 second")
 }
 
+fn is_variable(text: &str) -> bool {
+    text.starts_with("${") && text.find('}') == Some(text.len() - 1)
+}
+
 fn holds_literal_password(url: &str) -> bool {
-    let is_variable = |text: &str| text.starts_with("${") && text.find('}') == Some(text.len() - 1);
     let in_authority = url
         .split_once("://")
         .and_then(|(_, rest)| rest.rsplit_once('@'))
@@ -215,7 +232,7 @@ fn check_table(model: &Model, table: &TableDef) -> Checked {
         "columns",
         "`columns` is empty; name some or remove it",
     )?;
-    if !source.url.contains("${") && SourceKind::of(&source.url) == Ok(SourceKind::Files) {
+    if !source.url.contains("${") && source.kind(&source.url) == Ok(SourceKind::Files) {
         require(table.query.is_none(), "query", "files cannot run a `query`; name them with `from`")?;
     }
     let policies = [table.incremental.is_some(), table.watermark.is_some(), table.mode == TableMode::Direct];

@@ -22,6 +22,10 @@ fn relation(name: &str) -> String {
     identifier(&name.to_ascii_lowercase())
 }
 
+fn left_out(error: Error) -> Error {
+    Error::new(error.kind(), format!("this run leaves it out, and would break it for later runs: {error}"))
+}
+
 fn shown(batch: &RecordBatch) -> Result<String> {
     let texts = tidemill_sql::output::formatters(batch).map_err(Error::bug)?;
     let row = |row: usize| {
@@ -84,8 +88,18 @@ impl Running<'_> {
         let before = self.published.and_then(|manifest| manifest.tables.get(name));
         let is_alike =
             |before: &&Table| before.definition == before.definition.with_added_columns_of(&table.definition);
+        let inputs = self.choice.graph.relation(name).map(|at| self.choice.inputs(at)).unwrap_or_default();
+        // Calculated columns also go by the model's functions, and by the values that are looked up.
+        let is_unmoved = self.published.is_some_and(|old| {
+            let rows = |tables: &Tables, name: &String| {
+                Vec::from_iter(tables.get(name).into_iter().flat_map(Table::segments).map(Segment::content))
+            };
+            let looked_in = inputs.iter().filter(|_| !table.definition.lookups.is_empty());
+            (&old.model.scripts, &old.model.views) == (&self.choice.model.scripts, &self.choice.model.views)
+                && looked_in.into_iter().all(|input| rows(&old.tables, input) == rows(tables, input))
+        });
         let known: HashSet<u128> = before
-            .filter(is_alike)
+            .filter(|before| is_unmoved && is_alike(before))
             .into_iter()
             .flat_map(Table::segments)
             .map(|segment| segment.content_of(0..segment.chunks.len()))
@@ -102,12 +116,15 @@ impl Running<'_> {
             let edit = is_edited && before.is_some();
             task.did(
                 "transform",
-                if edit { "its calculated columns or lookups changed" } else { "calculated columns of new rows" },
+                if edit {
+                    "its calculated columns or lookups changed"
+                } else {
+                    "calculated columns of new rows or values"
+                },
             );
             new.definition.mode = TableMode::Import;
             new.definition.incremental = None;
             task.add_rows(new.rows() as usize);
-            let inputs = self.choice.graph.relation(name).map(|at| self.choice.inputs(at)).unwrap_or_default();
             let inputs = inputs.into_iter().filter_map(|name| Some((name.clone(), tables.get(name)?.clone())));
             let scope = self.queries.on(
                 &self.choice.model,
@@ -134,6 +151,7 @@ impl Running<'_> {
         if definitions.views.is_empty()
             && definitions.exports.is_empty()
             && choice.model.checks.is_empty()
+            && choice.derived.len() == tables.values().filter(|table| table.definition.is_derived()).count()
             && !tables.values().any(has_columns)
             && !had_columns
         {
@@ -157,15 +175,21 @@ impl Running<'_> {
                     .iter()
                     .any(|(name, table)| manifest.tables.get(name).is_none_or(|old| old.columns != table.columns))
         });
-        for (at, node) in choice.graph.nodes.iter().enumerate().filter(|(_, node)| node.kind >= Kind::View) {
+        for (at, node) in choice.graph.nodes.iter().enumerate().filter(|(_, node)| node.kind >= Kind::Derived) {
             let (name, inputs) = (&node.name, choice.inputs(at));
             let missing = inputs.iter().find(|input| !tables.contains_key(**input));
+            let can_be_planned =
+                missing.is_none() && is_reshaped && !(self.options.load_only && self.published.is_none());
             match node.kind {
                 Kind::Check => self.journal.step(name, "check", |task| {
                     if let Some(input) = missing.or_else(|| inputs.iter().find(|input| choice.behind.contains(**input)))
                     {
                         task.did("skipped", format!("this run leaves out table `{input}`"));
-                        return Ok(());
+                        return if can_be_planned {
+                            scope.describe(&choice.model.checks[name].sql).map(drop).map_err(left_out)
+                        } else {
+                            Ok(())
+                        };
                     }
                     match self.offending_rows(
                         &scope,
@@ -185,7 +209,12 @@ impl Running<'_> {
                     }
                     Ok(())
                 })?,
-                _ if missing.is_some() || !is_reshaped || self.options.load_only && self.published.is_none() => {}
+                _ if !can_be_planned => {}
+                Kind::Derived if choice.derived.contains(name) || !tables.contains_key(name) => {}
+                Kind::Derived => {
+                    let sql = choice.model.tables[name].sql.as_deref().unwrap_or_default();
+                    scope.describe(sql).map_err(left_out).map_err(within("table", name))?;
+                }
                 Kind::View => drop(scope.describe(&format!("SELECT * FROM {}", relation(name)))?),
                 _ => {
                     let mut exports = definitions.exports.get(name).into_iter().flatten();

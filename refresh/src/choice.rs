@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use tidemill_model::graph::{Graph, Kind};
+use tidemill_model::graph::{Definitions, Graph, Kind};
 use tidemill_model::{Error, Model, Result, TableDef};
 use tidemill_storage::manifest::Tables;
 
@@ -138,7 +138,44 @@ impl Choice {
             scripts_after,
             warnings,
         };
-        choice.without_untried_edits(published, stored, options, repairs.is_some())
+        let mut choice = choice.without_untried_edits(published, stored, options, repairs.is_some())?;
+        if let Some(published) = published.filter(|_| repairs.is_none()) {
+            choice.check_shared_edits(published, stored)?;
+        }
+        Ok(choice)
+    }
+
+    /// Edits that belong to no one table cannot be held back for those that the run leaves out.
+    fn check_shared_edits(&mut self, published: &Model, stored: &Tables) -> Result<()> {
+        let left: Vec<&String> =
+            stored.keys().filter(|name| !self.loads.contains(name) && !self.derived.contains(name)).collect();
+        if let Some(name) = left.first().filter(|_| published.time_zone != self.model.time_zone) {
+            return Err(Error::model(format!(
+                "the edit to `time_zone` affects every table, and this run leaves out `{name}`; refresh the whole model"
+            )));
+        }
+        if left.is_empty() {
+            return Ok(());
+        }
+        let (graph, old) = (&self.graph, Definitions::of(published)?);
+        let is_edited = |at: usize| {
+            let name = &graph.nodes[at].name;
+            graph.nodes[at].kind == Kind::View && old.views.get(name) != graph.definitions.views.get(name)
+        };
+        let is_behind = |name: &&String| {
+            let reached = graph.reach(graph.relation(name), |node| &node.uses);
+            stored[*name].definition.is_derived()
+                && (published.scripts != self.model.scripts || reached.into_iter().any(is_edited))
+        };
+        for name in left.into_iter().filter(is_behind) {
+            self.warnings.push(format!(
+                "table `{name}` is left out, and follows the edited views and scripts at its next refresh"
+            ));
+        }
+        let removed = published.tables.keys().filter(|name| !self.model.tables.contains_key(*name));
+        self.warnings
+            .extend(removed.map(|name| format!("table `{name}` is no longer in the model file, and is dropped")));
+        Ok(())
     }
 
     fn without_untried_edits(
@@ -208,4 +245,18 @@ impl Choice {
     pub fn inputs(&self, at: usize) -> Vec<&String> {
         self.graph.inputs(&self.model, at).into_iter().map(|input| &self.graph.nodes[input].name).collect()
     }
+}
+
+/// The imported tables whose age is the model's: those that its schedules refresh, or all if it has none.
+pub(crate) fn kept_fresh(model: &Model, graph: &Graph) -> BTreeSet<String> {
+    let schedules = model.schedules.iter().filter(|(_, schedule)| schedule.is_enabled());
+    let options =
+        schedules.map(|(name, _)| RefreshOptions { schedule: Some(name.clone()), ..RefreshOptions::default() });
+    let mut runs: Vec<_> =
+        options.filter_map(|options| options.resolved(model).ok()).filter(|run| !run.transform_only).collect();
+    if runs.is_empty() {
+        runs.push(RefreshOptions::default());
+    }
+    let nodes = runs.iter().flat_map(|run| chosen(model, graph, run, None)).map(|at| &graph.nodes[at]);
+    nodes.filter(|node| node.kind == Kind::Table).map(|node| node.name.clone()).collect()
 }

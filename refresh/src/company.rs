@@ -109,6 +109,21 @@ impl Work<'_> {
             (Some(marks), None) => self.fetch_and_upsert(marks.predicate(), apply)?,
             (None, _) => false,
         };
+        let segments = Vec::from_iter(self.table.segments().cloned());
+        let mut is_found = vec![false; companies.ids.len()];
+        for segment in segments.iter().rev() {
+            self.stored.scan(segment, &[companies.column], None, |batch, _| {
+                let ids = row_ids(batch.columns())?;
+                companies.ids.iter().zip(&mut is_found).for_each(|(id, is_found)| *is_found |= ids.contains(id));
+                Ok(())
+            })?;
+            if !is_found.contains(&false) {
+                break;
+            }
+        }
+        for (name, _) in self.options.companies.iter().zip(is_found).filter(|(_, is_found)| !is_found) {
+            self.task.warn(format!("it has no rows of company `{name}`"));
+        }
         if let Some(window) =
             self.plan.window.filter(|window| !window.keeps_future && !self.plan.definition.has_live_rows())
         {

@@ -1,18 +1,15 @@
 //! One derived table. Each partition keeps a digest of its inputs, and is computed again only when that differs.
-//!
-//! With `sales` kept for three months and `daily` for five years, the days that have left `sales` are *frozen* in
-//! `daily`: they can no longer be computed, so their rows stay as they are.
 
 use std::collections::BTreeMap;
 
-use chrono::NaiveDate;
-use tidemill_model::syntax::{self, identifier};
+use tidemill_model::syntax;
 use tidemill_model::window::{Span, Window};
 use tidemill_model::{Cancel, Column, Error, Load, Result, find_column};
 use tidemill_storage::Writer;
 use tidemill_storage::manifest::{Partition, Proof, Segment, Table};
 use tidemill_storage::values::{batch_of, column_type, strict_cast};
 
+use crate::frozen::{Frozen, Upstream};
 use crate::journal::Task;
 use crate::ranges::{Axis, Interval, Ranges, Router};
 use crate::run::Running;
@@ -25,47 +22,34 @@ pub(crate) struct Derivation<'a> {
     pub running: &'a Running<'a>,
     pub name: &'a str,
     pub previous: Option<&'a Table>,
-    pub inputs_start: Option<NaiveDate>,
+
     pub scope: Scope<'a>,
     pub writer: &'a Writer,
     pub task: Task<'a>,
     pub cancel: &'a Cancel,
 }
 
-/// The day before which a derived table's stored rows cannot be computed again, if it has such days.
-pub(crate) fn frozen_until(table: &Table) -> Option<NaiveDate> {
-    let until = serde_json::from_value(table.source_notes.clone()).ok()?;
-    table.window.filter(|window| window.archive_start < until).map(|_| until)
-}
-
 /// A table's query, cut into periods.
 struct Periods<'a> {
     sql: &'a str,
     axis: Option<Axis>,
-    /// Empty if no day is frozen.
-    frozen: Interval,
+    frozen: Frozen,
+}
+
+/// The values of `spans` that lie in `intervals`, and NULL if it is wanted.
+fn common(axis: &Axis, spans: &[Span], intervals: &[Interval], with_null: bool) -> Ranges {
+    let parts = spans.iter().map(|span| axis.interval(span)).flat_map(|span| {
+        intervals.iter().map(move |(start, end)| span.map(|(from, to)| (from.max(*start), to.min(*end))))
+    });
+    Ranges::new(&axis.columns, axis.column, parts.filter(|part| with_null || part.is_some()))
 }
 
 impl Periods<'_> {
-    /// The values of `spans` that can be computed.
-    fn open(&self, spans: &[Span]) -> Option<Ranges> {
-        let (axis, (start, end)) = (self.axis.as_ref()?, self.frozen);
-        let parts = spans.iter().flat_map(|span| match axis.interval(span) {
-            Some((from, to)) => [Some((from, to.min(start))), Some((from.max(end), to))],
-            None => [None; 2],
-        });
-        Some(Ranges::new(&axis.columns, axis.column, parts))
-    }
-
-    /// One query for each run of days, since only a plain range is moved down to the inputs.
     fn queries(&self, spans: &[Span]) -> Vec<String> {
-        let Some((axis, open)) = self.axis.as_ref().zip(self.open(spans)) else {
-            return vec![self.sql.to_owned(); spans.len()];
-        };
-        let column = identifier(&axis.columns[axis.column].name);
-        open.conditions(&column)
-            .map(|condition| format!("SELECT * FROM ({}\n) AS derived WHERE {condition}", self.sql))
-            .collect()
+        match &self.axis {
+            Some(axis) => axis.queries(self.sql, &common(axis, spans, &self.frozen.gaps(axis), true)),
+            None => vec![self.sql.to_owned(); spans.len()],
+        }
     }
 }
 
@@ -108,23 +92,19 @@ impl Derivation<'_> {
         })
     }
 
-    /// The stored days that can no longer be computed.
-    fn frozen_days(&self, table: &Table) -> Result<Option<(NaiveDate, NaiveDate)>> {
-        let Some(previous) = self.previous else { return Ok(None) };
-        let options = self.running.options;
+    /// The days that were frozen before, unless they are to be dropped.
+    fn frozen_before(&self, table: &Table) -> Result<Frozen> {
+        let (Some(previous), options) = (self.previous, self.running.options) else { return Ok(Frozen::default()) };
         let column = |table: &Table| table.definition.incremental.as_ref().map(|policy| policy.column.to_lowercase());
-        if !previous.definition.is_derived() || column(previous) != column(table) {
-            return if options.discard_archive { Ok(None) } else { guard::check_removal(previous).map(|()| None) };
+        let is_alike = previous.definition.is_derived() && column(previous) == column(table);
+        match table.window {
+            _ if options.discard_archive => {}
+            _ if !is_alike => guard::check_removal(previous)?,
+            Some(window) => guard::check_move(previous, &window, &self.writer.files)?,
+            None => {}
         }
-        let (Some(before), Some(window)) = (previous.window, table.window) else { return Ok(None) };
-        if !options.discard_archive {
-            guard::check_move(previous, &window, &self.writer.files)?;
-        }
-        let until = frozen_until(previous).max(self.inputs_start).map(|until| until.min(before.import_end));
-        let is_discarded = options.discard_archive && options.load == Load::Full;
-        Ok(until
-            .filter(|until| before.archive_start < *until && !is_discarded)
-            .map(|until| (before.archive_start, until)))
+        let is_kept = is_alike && !(options.discard_archive && options.load == Load::Full);
+        Ok(if is_kept { Frozen::of(previous) } else { Frozen::default() })
     }
 
     fn proof(&self, periods: &Periods<'_>, span: Span) -> Result<Option<Proof>> {
@@ -149,21 +129,12 @@ impl Derivation<'_> {
                 writer.push(batch_of(arrays.collect::<Result<_>>()?, batch.num_rows())?)?;
             }
         }
-        if let Some((previous, axis)) =
-            self.previous.zip(periods.axis.as_ref()).filter(|_| periods.frozen.0 < periods.frozen.1)
-        {
+        if let (Some(previous), Some(axis), Some(until)) = (self.previous, &periods.axis, periods.frozen.until()) {
             let (old, reshape) = (
                 Axis::of(previous)?.unwrap_or_else(|| axis.clone()),
                 Reshape::new(&self.writer.files, previous, &table.columns),
             );
-            let (Some(before), Some(until)) = (previous.window, frozen_until(table)) else {
-                return Err(Error::bug("frozen days are unknown"));
-            };
-            let days = spans.iter().filter_map(Span::dates).filter(|days| days.start < until);
-            let parts = days.map(|days| {
-                Some((old.start_of(days.start.max(before.archive_start)), old.start_of(days.end.min(until))))
-            });
-            let carried = Ranges::new(&old.columns, old.column, parts);
+            let carried = common(&old, spans, &periods.frozen.intervals(&old), false);
             let outcome = previous
                 .segments()
                 .try_for_each(|segment| reshape.scan(segment, Some(&carried), |batch| writer.push(batch)));
@@ -190,16 +161,19 @@ impl Derivation<'_> {
         .find_map(|(holds, reason)| holds.then_some(reason))
     }
 
-    pub fn run(self) -> Result<Table> {
+    /// `upstream` is given if the table has a rolling window.
+    pub fn run(self, upstream: Option<Upstream>) -> Result<Table> {
         let statements =
             syntax::statements(self.running.choice.model.tables[self.name].sql.as_deref().unwrap_or_default());
         let (sql, now) = (statements.first().map_or("", String::as_str), (self.running.refresher.clock)());
         let mut table = self.outline(sql)?;
-        let (axis, frozen, afresh) = (Axis::of(&table)?, self.frozen_days(&table)?, self.why_afresh(&table));
-        table.source_notes = frozen.map(|(_, until)| until.to_string()).into();
-        let frozen =
-            axis.as_ref().zip(frozen).map(|(axis, (start, until))| (axis.start_of(start), axis.start_of(until)));
-        let periods = Periods { sql, axis, frozen: frozen.unwrap_or((i64::MIN, i64::MIN)) };
+        let (axis, mut frozen, afresh) = (Axis::of(&table)?, self.frozen_before(&table)?, self.why_afresh(&table));
+        if let (Some(upstream), Some(axis), Some(window)) = (upstream, &axis, table.window) {
+            let starts = upstream.starts(self.running, sql, (axis, window), self.cancel)?;
+            frozen = frozen.moved(starts, self.previous.and_then(|previous| previous.window), window);
+            table.source_notes = serde_json::to_value(&frozen).map_err(Error::bug)?;
+        }
+        let periods = Periods { sql, axis, frozen };
         let stored = Stored::new(&self.writer.files, &table.columns);
 
         let alike = self.previous.filter(|previous| (&previous.columns, &previous.key) == (&table.columns, &table.key));
@@ -260,10 +234,9 @@ impl Derivation<'_> {
             }
             None => self.task.did("full", cause),
         }
-        if let Some(until) = frozen_until(&table).filter(|_| afresh.is_some()) {
-            self.task.warn(format!(
-                "its rows before {until} are kept as they were, since its inputs no longer reach back so far"
-            ));
+        if let Some(until) = periods.frozen.until().filter(|_| afresh.is_some()) {
+            self.task
+                .warn(format!("its rows before {until} are kept as they were, since those days have left its inputs"));
         }
         Ok(table)
     }

@@ -8,7 +8,7 @@ use tidemill_model::{ArchiveDeletes, Error, ErrorKind, Result, find_column};
 use tidemill_storage::Files;
 use tidemill_storage::manifest::{Partition, Table};
 
-use crate::derive::frozen_until;
+use crate::frozen::Frozen;
 use crate::keys::{Keys, namesake};
 use crate::plan::Treatment;
 use crate::ranges::Axis;
@@ -31,7 +31,7 @@ fn archived(table: &Table) -> impl Iterator<Item = &Partition> {
 
 /// Stops before `table` loses the days before `start`, if those are more than one period and most of its rows.
 fn check_drop(table: &Table, start: chrono::NaiveDate, rows: u64, how: &str) -> Result<()> {
-    let is_only_copy = !table.definition.is_derived() || frozen_until(table).is_some();
+    let is_only_copy = !table.definition.is_derived() || Frozen::of(table).until().is_some();
     let Some(window) = table.window.filter(|_| is_only_copy) else { return Ok(()) };
     if start > window.archive_grain.shift(window.archive_start, 1) && rows * 2 > table.rows() {
         return Err(stop(format!("{how} would drop {rows} of its {} rows", table.rows())));

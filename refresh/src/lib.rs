@@ -12,6 +12,7 @@ mod dry_run;
 mod edit;
 mod effects;
 mod export;
+mod frozen;
 mod guard;
 mod import;
 mod journal;

@@ -51,7 +51,7 @@ impl Ranges {
     }
 
     /// A condition in tidemill's SQL for each interval, and for NULL.
-    pub fn conditions<'a>(&'a self, column: &'a str) -> impl Iterator<Item = String> + 'a {
+    fn conditions<'a>(&'a self, column: &'a str) -> impl Iterator<Item = String> + 'a {
         let literal = |value: i64| {
             let time = chrono::DateTime::from_timestamp_micros(value).unwrap_or_default().naive_utc();
             match self.kind {
@@ -117,6 +117,15 @@ pub(crate) fn ordered_column(columns: &[Column], key: &str, name: &str) -> Resul
 }
 
 impl Axis {
+    /// `sql` limited to `ranges`: one query for each run of days, since only a plain range is moved down to the inputs.
+    pub fn queries(&self, sql: &str, ranges: &Ranges) -> Vec<String> {
+        let column = tidemill_model::syntax::identifier(&self.columns[self.column].name);
+        ranges
+            .conditions(&column)
+            .map(|condition| format!("SELECT * FROM ({sql}\n) AS derived WHERE {condition}"))
+            .collect()
+    }
+
     /// `None` for a table without a rolling window.
     pub fn new(definition: &TableDef, columns: &[Column], zone: Tz) -> Result<Option<Self>> {
         let column = definition.incremental.as_ref().map(|policy| ordered_column(columns, "column", &policy.column));

@@ -12,7 +12,7 @@ use tidemill_storage::manifest::{Manifest, Publication, Table, Tables, Unpublish
 use tidemill_storage::parallel::{self, Gate};
 use tidemill_storage::state::State;
 
-use crate::choice::Choice;
+use crate::choice::{Choice, kept_fresh};
 use crate::journal::{Journal, within};
 use crate::transform::Queries;
 use crate::{RefreshOptions, RefreshReport, Refresher, guard};
@@ -188,7 +188,11 @@ impl Refresher {
         }
         self.publish(writer, journal, options, published, next)?;
         // The version stands, so what fails from here on is only a warning.
-        let noted = (is_whole && !choice.loads.is_empty()).then(|| self.store.note_refreshed((self.clock)()));
+        let is_sample =
+            options.range.is_some() || repairs.is_some() || !options.companies.is_empty() && options.schedule.is_none();
+        let noted = (is_whole && !is_sample && !choice.loads.is_empty()).then(|| {
+            self.store.note_refreshed(&choice.loads, &kept_fresh(&choice.model, &choice.graph), (self.clock)())
+        });
         for error in exports.into_iter().map(|export| export.deliver()).chain(noted).filter_map(Result::err) {
             journal.warn(error.to_string());
         }

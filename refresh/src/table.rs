@@ -331,6 +331,7 @@ impl<'a> Work<'a> {
         {
             let what = match column.kind {
                 ColumnType::Decimal { .. } => "NaN or infinite values are stored as NULL",
+                _ if self.relation.has_zero_dates() => "zero dates are stored as NULL",
                 _ => "values past the calendar's or the day's ends are stored as the first or last that there is",
             };
             warnings.push(format!("column `{}`: {count} {what}", column.name));

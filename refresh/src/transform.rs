@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use chrono::NaiveDate;
 use futures::StreamExt;
 use parking_lot::Mutex;
 use tidemill_model::{Cancel, Error, Model, Result};
+use tidemill_sql::system::Caller;
 use tidemill_sql::{QueryOptions, Request, Session, Setting};
 use tidemill_storage::manifest::{Manifest, Tables};
 use tidemill_storage::{Files, Version, parallel};
@@ -16,6 +16,7 @@ use tokio::runtime::Runtime;
 
 use crate::Refresher;
 use crate::derive::Derivation;
+use crate::frozen::Upstream;
 use crate::run::Running;
 
 const CANCEL_CHECKED_EVERY: Duration = Duration::from_millis(50);
@@ -29,6 +30,23 @@ pub(crate) struct Queries<'a> {
     runtime: OnceLock<Result<Runtime>>,
 }
 
+/// What a model stores is read by all its readers, so its SQL sees nothing of other models.
+struct Nobody;
+
+impl Caller for Nobody {
+    fn name(&self) -> &str {
+        ""
+    }
+
+    fn may_read(&self, _: &str) -> bool {
+        false
+    }
+
+    fn administers(&self, _: &str) -> bool {
+        false
+    }
+}
+
 /// Some tables to run SQL on.
 pub(crate) struct Scope<'a> {
     session: Arc<Session>,
@@ -39,8 +57,11 @@ pub(crate) struct Scope<'a> {
 
 impl<'a> Queries<'a> {
     pub fn new(refresher: &'a Refresher, files: &Arc<Files>) -> Self {
-        let request =
-            Request { options: QueryOptions { no_cache: true, plain: false }, now: (refresher.clock)(), caller: None };
+        let request = Request {
+            options: QueryOptions { no_cache: true, plain: false },
+            now: (refresher.clock)(),
+            caller: Some(Arc::new(Nobody)),
+        };
         Self { refresher, files: Arc::clone(files), request, runtime: OnceLock::new() }
     }
 
@@ -81,6 +102,10 @@ impl Scope<'_> {
         self.wait(self.session.digest(sql, self.request))
     }
 
+    pub fn reads(&self, sql: &str, table: &str, column: usize, value: i64) -> Result<Option<bool>> {
+        self.wait(self.session.reads(sql, self.request, table, column, value))
+    }
+
     pub fn start(&self, sql: &str) -> Result<(SchemaRef, impl Iterator<Item = Result<RecordBatch>>)> {
         let mut batches = self.wait(self.session.query(sql, self.request))?;
         let schema = Arc::clone(&batches.schema);
@@ -92,21 +117,6 @@ impl Scope<'_> {
 }
 
 impl Running<'_> {
-    /// The first day that every rolling window behind a node still holds.
-    fn inputs_start(&self, at: usize, tables: &Tables) -> Option<NaiveDate> {
-        let (graph, mut start, mut open) = (&self.choice.graph, None, vec![at]);
-        let mut seen = std::collections::BTreeSet::new();
-        while let Some(at) = open.pop() {
-            for input in graph.inputs(&self.choice.model, at).into_iter().filter(|input| seen.insert(*input)) {
-                match tables.get(&graph.nodes[input].name).and_then(|table| table.window) {
-                    Some(window) => start = start.max(Some(window.archive_start)),
-                    None => open.push(input),
-                }
-            }
-        }
-        start
-    }
-
     /// Computes the chosen derived tables, each as soon as those that it reads are done.
     pub fn derive_all(&self, tables: &mut Tables) -> Result<()> {
         let choice = self.choice;
@@ -117,11 +127,15 @@ impl Running<'_> {
             nodes.iter().map(|(_, at)| choice.inputs(*at).into_iter().filter_map(among).collect()).collect();
         let tables = Mutex::new(tables);
         parallel::in_order(&nodes, &waits_for, self.writer.writes.limit, &self.options.cancel, |(name, at), cancel| {
-            let (inputs, previous, inputs_start) = {
+            let (inputs, previous, upstream) = {
                 let tables = tables.lock();
                 let inputs =
                     choice.inputs(*at).into_iter().filter_map(|name| Some((name.clone(), tables.get(name)?.clone())));
-                (inputs.collect(), tables.get(*name).cloned(), self.inputs_start(*at, &tables))
+                (
+                    inputs.collect(),
+                    tables.get(*name).cloned(),
+                    choice.model.tables[*name].incremental.as_ref().map(|_| Upstream::of(self, *at, &tables)),
+                )
             };
             let table = self.journal.step(name, "transform", |task| {
                 let (scope, writer) = (self.queries.on(&choice.model, inputs, cancel)?, self.writer.fork());
@@ -129,13 +143,12 @@ impl Running<'_> {
                     running: self,
                     name,
                     previous: previous.as_ref(),
-                    inputs_start,
                     scope,
                     writer: &writer,
                     task,
                     cancel,
                 };
-                let mut table = derivation.run()?;
+                let mut table = derivation.run(upstream)?;
                 self.writer.join(writer, &mut table).map(|()| table)
             })?;
             tables.lock().insert((*name).clone(), table);

@@ -2,7 +2,10 @@
 //!
 //! Everything here blocks, and belongs on a thread of its own.
 
+mod arrow_values;
 mod builder;
+mod database;
+mod driver;
 mod files;
 mod hash;
 mod postgres;
@@ -11,19 +14,21 @@ mod relation;
 mod request;
 mod sql_text;
 mod sqlite;
+mod survey;
 mod text_values;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use arrow::array::{BooleanArray, RecordBatch};
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use chrono_tz::Tz;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 pub use predicate::{Comparison, Predicate};
 pub use relation::{Known, Relation};
 pub use request::{Estimate, Function, Measure, Probe, Read, Slice, Term};
+pub use survey::{Offered, Reference};
 pub use text_values::timestamp;
 use tidemill_model::{
     Cancel, Column, Credentials, Error, ErrorKind, Model, Password, Result, SourceDef, SourceKind, TableDef,
@@ -35,6 +40,9 @@ use tidemill_storage::parallel::Gate;
 const BATCH_ROWS: usize = 8192;
 /// A batch of long values ends early.
 const BATCH_BYTES_MAX: usize = 8 << 20;
+
+/// Live rows arrive between refreshes, so their learned decimals get whole digits and places to spare.
+const LIVE_DIGITS: (u32, u32) = (19, 9);
 
 /// Receives the batches of a read.
 pub type Sink<'a> = &'a mut dyn FnMut(RecordBatch) -> Result<()>;
@@ -101,6 +109,7 @@ trait View: Send + Sync {
     /// How many reads may run at once.
     fn readers(&self) -> usize;
     fn table(&self, definition: &TableDef, known: Known<'_>) -> Result<Box<dyn Reader>>;
+    fn offers(&self) -> Result<Vec<Offered>>;
 }
 
 /// One table of a [`View`], in the source's own terms: all its columns, and zoneless timestamps as they are.
@@ -151,9 +160,14 @@ trait Reader: Send + Sync {
         Ok(None)
     }
 
-    /// Whether the source hashes this text column as the 16 bytes of a UUID.
-    fn hashes_as_uuid(&self, _column: usize) -> bool {
-        false
+    /// The hash of each row of `values`, which are those of the columns `hashed`, as [`Self::fingerprints`] has it.
+    fn hash_rows(&self, _hashed: &[usize], values: &[ArrayRef]) -> Vec<u64> {
+        hash::hash_rows(values, |_| false)
+    }
+
+    /// The columns that lead an index, if the source has indexes that reads can use.
+    fn indexed(&self) -> Option<&[String]> {
+        None
     }
 
     /// A digest of the files that may hold rows that pass `filter`.
@@ -172,6 +186,7 @@ pub struct Source {
     name: String,
     definition: SourceDef,
     model_zone: Tz,
+    kind: SourceKind,
     connector: Box<dyn Connector>,
 }
 
@@ -191,32 +206,29 @@ impl Source {
             .get(name)
             .ok_or_else(|| Error::model(format!("its source `{name}` is gone; refresh the table")))?;
         let zone = definition.time_zone.unwrap_or(model.time_zone);
-        let connector = expand(&definition.url).and_then(|url| -> Result<Box<dyn Connector>> {
-            Ok(match SourceKind::of(&url).map_err(Error::model)? {
-                SourceKind::Postgres => Box::new(postgres::Postgres::new(
-                    &url,
-                    definition,
-                    context.login(name, definition)?,
-                    &context.base,
-                    zone,
-                )?),
+        let connected = expand(&definition.url).and_then(|url| {
+            let (kind, login, base) =
+                (definition.kind(&url).map_err(Error::model)?, context.login(name, definition)?, &context.base);
+            let connector: Box<dyn Connector> = match kind {
+                SourceKind::Postgres => Box::new(postgres::Postgres::new(&url, definition, login, base, zone)?),
+                SourceKind::Mysql => Box::new(database::Mysql::new(&url, definition, login, base, zone)?),
+                SourceKind::SqlServer => Box::new(database::SqlServer::new(&url, definition, login, base, zone)?),
+                SourceKind::Adbc => Box::new(database::Adbc::new(&url, definition, login, base, zone)?),
                 SourceKind::Sqlite => {
-                    Box::new(sqlite::Sqlite::new(local_path(&url, "sqlite:", &context.base), definition, zone))
+                    Box::new(sqlite::Sqlite::new(local_path(&url, "sqlite:", base), definition, zone))
                 }
-                SourceKind::Files => Box::new(files::Folder::new(
-                    local_path(&url, "file:", &context.base),
-                    context,
-                    zone,
-                    model.time_zone,
-                    definition.confined,
-                )),
-            })
+                SourceKind::Files => {
+                    Box::new(files::Folder::new(&url, definition, login, context, [zone, model.time_zone])?)
+                }
+            };
+            Ok((kind, connector))
         });
-        let connector = connector.map_err(|error| error.within(format_args!("source `{name}`")))?;
+        let (kind, connector) = connected.map_err(|error| error.within(format_args!("source `{name}`")))?;
         Ok(Arc::new(Self {
             name: name.to_owned(),
             definition: definition.clone(),
             model_zone: model.time_zone,
+            kind,
             connector,
         }))
     }
@@ -230,6 +242,11 @@ impl Source {
 }
 
 impl Snapshot {
+    /// The source's tables, or its files.
+    pub fn offers(&self) -> Result<Vec<Offered>> {
+        self.view.offers()
+    }
+
     /// How many reads may run at once.
     pub fn readers(&self) -> usize {
         self.view.readers()
@@ -275,6 +292,10 @@ pub fn expand(text: &str) -> Result<String> {
             + &if is_password { utf8_percent_encode(&value, NON_ALPHANUMERIC).to_string() } else { value }
             + rest)
     })
+}
+
+fn expanded_options(definition: &SourceDef) -> Result<Vec<(String, String)>> {
+    definition.options.iter().map(|(name, value)| Ok((name.clone(), expand(value)?))).collect()
 }
 
 /// The clock of a source that lies on this machine.

@@ -82,6 +82,37 @@ impl Predicate {
         Self::And(self.conjuncts().into_iter().filter(|part| test(part)).cloned().collect())
     }
 
+    /// The same predicate with NOT only before IS NULL. In that form a test may be false where it should be unknown.
+    pub(crate) fn negations_inward(&self) -> Self {
+        let each = |parts: &[Self], negates: bool| {
+            parts
+                .iter()
+                .map(|part| if negates { Self::Not(Box::new(part.clone())) } else { part.clone() }.negations_inward())
+                .collect()
+        };
+        match self {
+            Self::And(parts) => Self::And(each(parts, false)),
+            Self::Or(parts) => Self::Or(each(parts, false)),
+            Self::Not(inner) => match &**inner {
+                Self::And(parts) => Self::Or(each(parts, true)),
+                Self::Or(parts) => Self::And(each(parts, true)),
+                Self::Not(twice) => twice.negations_inward(),
+                Self::Compare(column, how, value) => {
+                    let opposites: &[Comparison] = match how {
+                        Comparison::Equal => &[Comparison::Less, Comparison::Greater],
+                        Comparison::Less => &[Comparison::AtLeast],
+                        Comparison::AtMost => &[Comparison::Greater],
+                        Comparison::Greater => &[Comparison::AtMost],
+                        Comparison::AtLeast => &[Comparison::Less],
+                    };
+                    Self::Or(opposites.iter().map(|how| Self::Compare(*column, *how, Arc::clone(value))).collect())
+                }
+                Self::IsNull(_) | Self::In(..) => self.clone(),
+            },
+            _ => self.clone(),
+        }
+    }
+
     pub(crate) fn columns(&self) -> Vec<usize> {
         match self {
             Self::And(parts) | Self::Or(parts) => parts.iter().flat_map(Self::columns).collect(),

@@ -11,7 +11,7 @@ use tidemill_storage::manifest::Fingerprint;
 use tidemill_storage::parallel::Gate;
 use tidemill_storage::values::{UTC, batch_of, optional_ints};
 
-use crate::{Comparison, Estimate, Predicate, Probe, Read, Reader, Sink, Slice, Snapshot, Term, hash};
+use crate::{Comparison, Estimate, Predicate, Probe, Read, Reader, Sink, Slice, Snapshot, Term};
 
 /// What the last refresh of a table found.
 #[derive(Debug, Clone, Copy, Default)]
@@ -47,6 +47,7 @@ pub struct Relation {
     /// For a zoneless column that is stored as instants, the zone that it is written in.
     zones: Vec<Option<Tz>>,
     wall_zone: Tz,
+    kind: tidemill_model::SourceKind,
     clock: i64,
     cancel: Cancel,
 }
@@ -140,6 +141,7 @@ impl Snapshot {
             positions,
             zones,
             wall_zone: own_zone.unwrap_or(model_zone),
+            kind: self.source.kind,
             clock: self.view.clock(),
             cancel: self.cancel.clone(),
         })
@@ -275,8 +277,18 @@ impl Relation {
         self.reader.estimate(&ranges.iter().map(|range| self.source_predicate(range)).collect::<Vec<_>>())
     }
 
+    /// The columns that lead an index, if the source has indexes that reads can use.
+    pub fn indexed(&self) -> Option<&[String]> {
+        self.reader.indexed()
+    }
+
+    /// Whether the dates that had no equal are those that mean "none".
+    pub fn has_zero_dates(&self) -> bool {
+        self.kind == tidemill_model::SourceKind::Mysql
+    }
+
     pub fn is_files(&self) -> bool {
-        self.mark(&Predicate::Or(Vec::new())).is_some()
+        self.kind == tidemill_model::SourceKind::Files
     }
 
     /// For files, a digest of those that may hold rows that pass `filter`.
@@ -304,7 +316,7 @@ impl Relation {
     pub fn add_fingerprints(&self, probe: &Probe, batch: &RecordBatch, buckets: &mut [Fingerprint]) -> Result<()> {
         let hashed = probe.hashed.iter().zip(&batch.columns()[1..]);
         let arrays: Vec<ArrayRef> = hashed.map(|(column, array)| self.source_values(*column, array)).collect();
-        let hashes = hash::hash_rows(&arrays, |at| self.reader.hashes_as_uuid(self.positions[probe.hashed[at]]));
+        let hashes = self.reader.hash_rows(&self.source_columns(&probe.hashed), &arrays);
         for (value, sum) in optional_ints(batch.column(0))?.zip(hashes) {
             let bucket = &mut buckets[probe.bucket(value)];
             *bucket = *bucket + Fingerprint { rows: 1, sum };

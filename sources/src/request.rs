@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use tidemill_model::ColumnType;
+use tidemill_model::{ColumnType, Error, Result};
+use tidemill_storage::manifest::Fingerprint;
 
 use crate::Predicate;
 
@@ -50,6 +51,17 @@ pub struct Probe {
 impl Probe {
     pub fn buckets(&self) -> usize {
         self.cuts.len() + 2
+    }
+
+    /// Adds a database's answer to `found`: rows of a bucket, which is empty for NULL's, a count and a sum.
+    pub(crate) fn add_rows(&self, rows: &[Vec<String>], found: &mut [Fingerprint]) -> Result<()> {
+        let add = |row: &Vec<String>| {
+            let [bucket, rows, sum] = row.as_slice() else { return None };
+            let bucket = found.get_mut(if bucket.is_empty() { self.bucket(None) } else { bucket.parse().ok()? })?;
+            *bucket = *bucket + Fingerprint { rows: rows.parse().ok()?, sum: sum.parse::<i128>().ok()? as u64 };
+            Some(())
+        };
+        rows.iter().try_for_each(add).ok_or_else(|| Error::at_source("the server gave a malformed fingerprint"))
     }
 
     pub fn bucket(&self, value: Option<i64>) -> usize {

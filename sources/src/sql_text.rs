@@ -31,8 +31,8 @@ pub(crate) fn condition(dialect: &impl Dialect, predicate: &Predicate, write: &d
         _ => condition(dialect, part, write),
     };
     match predicate {
-        Predicate::And(parts) if parts.is_empty() => "true".to_owned(),
-        Predicate::Or(parts) if parts.is_empty() => "false".to_owned(),
+        Predicate::And(parts) if parts.is_empty() => "1 = 1".to_owned(),
+        Predicate::Or(parts) if parts.is_empty() => "1 = 0".to_owned(),
         Predicate::And(parts) | Predicate::Or(parts) if parts.len() == 1 => condition(dialect, &parts[0], write),
         Predicate::And(parts) => parts.iter().map(nested).collect::<Vec<_>>().join(" AND "),
         Predicate::Or(parts) => parts.iter().map(nested).collect::<Vec<_>>().join(" OR "),
@@ -85,7 +85,7 @@ impl Origin {
 
     /// `FROM … WHERE …` for every row.
     pub fn everything(&self) -> String {
-        self.clauses(|_| "true".to_owned(), Vec::new())
+        self.clauses(|_| "1 = 1".to_owned(), Vec::new())
     }
 
     /// `FROM … WHERE …` for the rows that pass `predicate` and `more`.

@@ -23,7 +23,7 @@ use crate::predicate::{scan_and_filter, value_of};
 use crate::relation::overrides;
 use crate::sql_text::{Dialect, Origin, identifier, quoted, value_texts};
 use crate::text_values::{self, Spelling};
-use crate::{Comparison, Connector, Known, Predicate, Read, Reader, Sink, View};
+use crate::{Comparison, Connector, Known, Offered, Predicate, Read, Reader, Sink, Slice, View};
 
 /// Each has a function that reads a value as tidemill does.
 const COMPARED_KINDS: [ColumnType; 4] =
@@ -35,10 +35,10 @@ pub(crate) struct Sqlite {
     spelling: Spelling,
 }
 
-/// One read transaction. SQLite cannot share it between connections.
+/// Read transactions that all began with no commit between them.
 #[derive(Clone)]
 struct Transaction {
-    connection: Arc<Mutex<Connection>>,
+    connections: Arc<[Mutex<Connection>]>,
     spelling: Spelling,
     clock: i64,
 }
@@ -55,7 +55,7 @@ impl Sqlite {
         Self { path, timeout, spelling: Spelling { decimal_mark: b'.', date_order: None, zone } }
     }
 
-    fn begin(&self) -> rusqlite::Result<Connection> {
+    fn open(&self) -> rusqlite::Result<Connection> {
         let connection = Connection::open_with_flags(
             &self.path,
             OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
@@ -75,19 +75,38 @@ impl Sqlite {
                 })
             })?;
         }
-        connection.execute_batch("BEGIN")?;
-        // The snapshot begins with the first read.
-        connection.query_row("SELECT count(*) FROM sqlite_schema", [], |_| Ok(()))?;
         Ok(connection)
+    }
+
+    fn begin(&self, readers: usize) -> rusqlite::Result<Vec<Connection>> {
+        // The snapshot begins with the first read. A connection's `data_version` moves when another one commits.
+        let commits = |connection: &Connection| {
+            connection.query_row("SELECT (SELECT count(*) FROM sqlite_schema), * FROM pragma_data_version", [], |row| {
+                row.get::<_, i64>(1)
+            })
+        };
+        let begin = |connection: &Connection| connection.execute_batch("BEGIN").and_then(|()| commits(connection));
+        let first = self.open()?;
+        let before = commits(&first)?;
+        let more = (1..readers).map(|_| self.open().and_then(|other| begin(&other).map(|_| other)));
+        let mut more: Vec<Connection> = more.map_while(Result::ok).collect();
+        // A writer that waits for the others keeps new readers out, and one of those will then do alone.
+        first.busy_timeout(if more.is_empty() { self.timeout } else { Duration::ZERO })?;
+        match begin(&first) {
+            Ok(after) if after == before || more.is_empty() => more.push(first),
+            Err(error) if more.is_empty() => return Err(error),
+            _ => more.truncate(1),
+        }
+        Ok(more)
     }
 }
 
 impl Connector for Sqlite {
-    fn snapshot(&self, _readers: usize, _cancel: &Cancel) -> Result<Box<dyn View>> {
+    fn snapshot(&self, readers: usize, _cancel: &Cancel) -> Result<Box<dyn View>> {
         crate::check_present(&self.path)?;
-        let connection = self.begin().map_err(|error| failed(error).within(self.path.display()))?;
+        let connections = self.begin(readers).map_err(|error| failed(error).within(self.path.display()))?;
         Ok(Box::new(Transaction {
-            connection: Arc::new(Mutex::new(connection)),
+            connections: connections.into_iter().map(Mutex::new).collect(),
             spelling: self.spelling,
             clock: crate::machine_clock(),
         }))
@@ -95,8 +114,12 @@ impl Connector for Sqlite {
 }
 
 impl Transaction {
+    fn connection(&self) -> parking_lot::MutexGuard<'_, Connection> {
+        self.connections.iter().find_map(Mutex::try_lock).unwrap_or_else(|| self.connections[0].lock())
+    }
+
     fn each_row(&self, sql: &str, mut visit: impl FnMut(&rusqlite::Row<'_>) -> Result<()>) -> Result<()> {
-        let connection = self.connection.lock();
+        let connection = self.connection();
         let mut statement = connection.prepare(sql).map_err(failed)?;
         let mut rows = statement.raw_query();
         while let Some(row) = rows.next().map_err(failed)? {
@@ -118,7 +141,26 @@ impl View for Transaction {
     }
 
     fn readers(&self) -> usize {
-        1
+        self.connections.len()
+    }
+
+    fn offers(&self) -> Result<Vec<Offered>> {
+        let rows = |sql: &str| {
+            let mut rows = Vec::new();
+            let texts = |row: &rusqlite::Row<'_>| {
+                (0..).map_while(|at| row.get::<_, Option<String>>(at).ok()).map(Option::unwrap_or_default).collect()
+            };
+            self.each_row(sql, |row| {
+                rows.push(texts(row));
+                Ok(())
+            })
+            .map(|()| rows)
+        };
+        let own = "FROM sqlite_schema s WHERE type = 'table' AND name NOT LIKE 'sqlite%'";
+        let keys = own.replace("WHERE", ", pragma_foreign_key_list(s.name) k WHERE");
+        let references =
+            rows(&format!("SELECT id || '', name, \"from\", \"table\", \"to\" {keys} ORDER BY 2, 1, seq"))?;
+        Ok(Offered::from_rows(&rows(&format!("SELECT name, NULL {own} ORDER BY 1"))?, &references))
     }
 
     fn table(&self, definition: &TableDef, known: Known<'_>) -> Result<Box<dyn Reader>> {
@@ -137,7 +179,7 @@ impl View for Transaction {
         }
         let mut origin = Origin::new(definition, identifier(name))?;
         let declared: Vec<(String, Option<ColumnType>)> = {
-            let connection = self.connection.lock();
+            let connection = self.connection();
             let statement = connection.prepare(&format!("SELECT * {}", origin.everything())).map_err(failed)?;
             statement
                 .columns()
@@ -168,7 +210,8 @@ impl View for Transaction {
             }
         }
         let names = columns.iter().map(|column| identifier(&column.name)).collect();
-        Ok(Box::new(Table { transaction: self.clone(), origin, columns, names, primary_key, is_integer }))
+        let table = definition.from.as_ref().map(|_| identifier(name));
+        Ok(Box::new(Table { transaction: self.clone(), table, origin, columns, names, primary_key, is_integer }))
     }
 }
 
@@ -313,6 +356,8 @@ fn push(value: ValueRef<'_>, column: &mut ColumnBuilder, is_learned: bool, spell
 
 struct Table {
     transaction: Transaction,
+    /// Quoted. `None` for a query.
+    table: Option<String>,
     origin: Origin,
     columns: Vec<Column>,
     names: Vec<String>,
@@ -342,7 +387,12 @@ impl Table {
             read.limit.filter(|_| self.takes(&read.filter)).map_or(String::new(), |limit| format!(" LIMIT {limit}"));
         format!(
             "SELECT {list} {}{limit}",
-            self.origin.rows(self, &self.names, &read.filter.keeping(|part| self.takes(part)), None)
+            self.origin.rows(
+                self,
+                &self.names,
+                &read.filter.keeping(|part| self.takes(part)),
+                read.slice.as_ref().map(|Slice(ids)| format!("_rowid_ >= {} AND _rowid_ < {}", ids.start, ids.end))
+            )
         )
     }
 
@@ -415,6 +465,25 @@ impl Reader for Table {
             })?;
             batch.flush(sink)
         })
+    }
+
+    /// A condition on an integer may have an index, which is better than any cut.
+    fn slices(&self, filter: &Predicate, wanted: usize) -> Result<Vec<Slice>> {
+        const SLICED_ROWS_MIN: u64 = 50_000;
+        let is_scanned =
+            filter.columns().iter().all(|at| !self.is_plain(*at)) && find_column(&self.columns, "_rowid_").is_err();
+        let ids = self.table.as_ref().filter(|_| is_scanned).and_then(|table| {
+            let sql = format!("SELECT (SELECT min(_rowid_) FROM {table}), (SELECT max(_rowid_) FROM {table})");
+            let (first, last): (i64, i64) =
+                self.transaction.connection().query_row(&sql, [], |row| Ok((row.get(0)?, row.get(1)?))).ok()?;
+            Some(u64::try_from(first).ok()?..u64::try_from(last.checked_add(1)?).ok()?)
+                .filter(|ids| ids.end - ids.start >= SLICED_ROWS_MIN)
+        });
+        let cut = |ids: std::ops::Range<u64>| {
+            let step = (ids.end - ids.start).div_ceil(wanted as u64);
+            ids.clone().step_by(step as usize).map(move |start| Slice(start..ids.end.min(start + step)))
+        };
+        Ok(ids.into_iter().flat_map(cut).collect())
     }
 
     fn poll(&self, sql: &str, column: usize, bounds: [i64; 2]) -> Result<String> {

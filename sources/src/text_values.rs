@@ -48,6 +48,42 @@ impl Number {
     }
 }
 
+/// The quick way for `-1234.50`: its digits, and how many come before and after the point.
+#[inline]
+pub(crate) fn plain_number(text: &str) -> Option<(i64, u32, u32)> {
+    let (is_negative, unsigned) =
+        if let [b'-', rest @ ..] = text.as_bytes() { (true, rest) } else { (false, text.as_bytes()) };
+    if !matches!(unsigned, [b'1'..=b'9', ..] | [b'0'] | [b'0', b'.', ..]) || unsigned.len() > 18 {
+        return None;
+    }
+    let (mut digits, mut point) = (0, unsigned.len());
+    for (at, byte) in unsigned.iter().enumerate() {
+        match byte.wrapping_sub(b'0') {
+            digit @ 0..=9 => digits = digits * 10 + i64::from(digit),
+            _ if *byte == b'.' && point == unsigned.len() => point = at,
+            _ => return None,
+        }
+    }
+    Some((if is_negative { -digits } else { digits }, point as u32, unsigned.len().saturating_sub(point + 1) as u32))
+}
+
+/// The quick way for `2025-03-01` and `2025-03-01 14:05:00`: the wall clock's microseconds, and whether there is a time.
+#[inline]
+pub(crate) fn plain_moment(text: &str) -> Option<(i64, bool)> {
+    let two =
+        |a: u8, b: u8| (a.is_ascii_digit() && b.is_ascii_digit()).then(|| u32::from((a - b'0') * 10 + (b - b'0')));
+    let &[a, b, c, d, b'-', e, f, b'-', g, h, ref rest @ ..] = text.as_bytes() else { return None };
+    let seconds = match *rest {
+        [] => 0,
+        [b' ' | b'T', a, b, b':', c @ ..=b'5', d, b':', e @ ..=b'5', f] => {
+            (two(a, b).filter(|hour| *hour < 24)? * 60 + two(c, d)?) * 60 + two(e, f)?
+        }
+        _ => return None,
+    };
+    let day = NaiveDate::from_ymd_opt((two(a, b)? * 100 + two(c, d)?) as i32, two(e, f)?, two(g, h)?)?;
+    Some((zone::epoch_day(day) * MICROS_PER_DAY + i64::from(seconds) * MICROS_PER_SECOND, !rest.is_empty()))
+}
+
 /// Reads `-1,234.50` or `1.5e3`, with `mark` before the fraction.
 pub(crate) fn number(text: &str, mark: u8) -> Option<Number> {
     let unsigned = text.strip_prefix(['-', '+', '−']).unwrap_or(text);
@@ -254,11 +290,27 @@ impl Spelling {
     }
 
     /// Pushes `text` as a value of the builder's type.
+    #[inline]
     pub fn push(&self, text: &str, column: &mut ColumnBuilder) -> Pushed {
+        let quickly = match column.kind {
+            ColumnType::Text | ColumnType::Binary => return column.push_bytes(text.as_bytes()),
+            ColumnType::BigInt => {
+                plain_number(text).filter(|(.., scale)| *scale == 0).map(|(value, ..)| column.push_int(value))
+            }
+            ColumnType::Decimal { .. } if self.decimal_mark == b'.' => {
+                plain_number(text).map(|(digits, _, scale)| column.push_small_number(digits, -(scale as i32)))
+            }
+            ColumnType::Date => {
+                plain_moment(text).map(|(micros, _)| column.push_int(micros.div_euclid(MICROS_PER_DAY)))
+            }
+            ColumnType::Timestamp => plain_moment(text).map(|(micros, _)| column.push_int(micros)),
+            _ => None,
+        };
+        quickly.unwrap_or_else(|| self.push_any(text, column))
+    }
+
+    fn push_any(&self, text: &str, column: &mut ColumnBuilder) -> Pushed {
         const NOT_A_NUMBER: Misfit = Misfit::Other("is not a number");
-        if matches!(column.kind, ColumnType::Text | ColumnType::Binary) {
-            return column.push_bytes(text.as_bytes());
-        }
         let text = text.trim();
         if is_missing(text) {
             column.push_null();

@@ -13,6 +13,7 @@ mod live;
 mod measures;
 mod operator;
 pub mod output;
+mod parameters;
 mod parse;
 mod rewrite;
 mod row_filter;

@@ -39,13 +39,8 @@ fn followed<'a>(expr: &'a Expr, schema: &DFSchema) -> Option<&'a Column> {
     followed(inner, schema).filter(|_| is_moment(expr) && is_moment(inner))
 }
 
-/// For each segment, whether a row of it may pass `condition`; `None` if that cannot be told.
-fn may_pass(
-    condition: &Expr,
-    table: &ModelTable,
-    schema: &DFSchema,
-    state: &SessionState,
-) -> Result<Option<Vec<bool>>> {
+/// The column that `condition` bounds or tests for NULL.
+fn tested<'a>(condition: &'a Expr, schema: &DFSchema) -> Option<&'a Column> {
     let tested = match condition {
         Expr::IsNull(inner) => inner,
         Expr::BinaryExpr(test)
@@ -54,27 +49,73 @@ fn may_pass(
         {
             &test.left
         }
-        _ => return Ok(None),
+        _ => return None,
     };
-    let Some(column) = followed(tested, schema) else { return Ok(None) };
+    followed(tested, schema)
+}
+
+/// Whether each of `values` of `column` may pass `condition`.
+fn passing(
+    condition: &Expr,
+    column: &Column,
+    values: Vec<i64>,
+    schema: &DFSchema,
+    state: &SessionState,
+) -> Result<Vec<bool>> {
+    let field = schema.field(schema.index_of_column(column)?);
+    let values = from_ints(values, None, field.data_type()).map_err(external)?;
+    let (rows, only) = (values.len(), Arc::new(Schema::new(vec![Arc::clone(field)])));
+    let qualified = DFSchema::from_field_specific_qualified_schema(vec![column.relation.clone()], &only)?;
+    let test = state.create_physical_expr(condition.clone(), &qualified)?;
+    let passes = test.evaluate(&batch_with(&only, vec![values], rows)?)?.into_array(rows)?;
+    Ok((0..rows).map(|row| passes.is_null(row) || passes.as_boolean().value(row)).collect())
+}
+
+/// For each segment, whether a row of it may pass `condition`; `None` if that cannot be told.
+fn may_pass(
+    condition: &Expr,
+    table: &ModelTable,
+    schema: &DFSchema,
+    state: &SessionState,
+) -> Result<Option<Vec<bool>>> {
+    let Some(column) = tested(condition, schema) else { return Ok(None) };
     let at = schema.index_of_column(column)?;
     let chunks = || crate::table::chunk_infos(&table.rows.segments, at);
     if matches!(condition, Expr::IsNull(_)) {
         return Ok(Some(chunks().map(|chunk| chunk.nulls > 0).collect()));
     }
-    let ends: Vec<i64> = chunks().flat_map(|chunk| <[i64; 2]>::from(chunk.bounds.unwrap_or_default())).collect();
-    let ends = from_ints(ends, None, schema.field(at).data_type()).map_err(external)?;
-    let (rows, only) = (ends.len(), Arc::new(Schema::new(vec![Arc::clone(schema.field(at))])));
-    let qualified = DFSchema::from_field_specific_qualified_schema(vec![column.relation.clone()], &only)?;
-    let test = state.create_physical_expr(condition.clone(), &qualified)?;
-    let passes = test.evaluate(&batch_with(&only, vec![ends], rows)?)?.into_array(rows)?;
-    let passes = |end: usize| passes.is_null(end) || passes.as_boolean().value(end);
+    let ends = chunks().flat_map(|chunk| <[i64; 2]>::from(chunk.bounds.unwrap_or_default())).collect();
+    let passes = passing(condition, column, ends, schema, state)?;
     Ok(Some(
-        chunks()
-            .enumerate()
-            .map(|(at, chunk)| chunk.bounds.is_some() && (passes(2 * at) || passes(2 * at + 1)))
-            .collect(),
+        chunks().zip(passes.chunks(2)).map(|(chunk, ends)| chunk.bounds.is_some() && ends.contains(&true)).collect(),
     ))
+}
+
+/// Whether the optimized `plan` may read a row of `name` with `value` in column `at`; `None` if it reads none at all.
+pub(crate) fn reads(
+    plan: &LogicalPlan,
+    state: &SessionState,
+    name: &str,
+    at: usize,
+    value: i64,
+) -> Result<Option<bool>> {
+    let mut reads = None;
+    plan.apply_with_subqueries(|node| {
+        if let LogicalPlan::TableScan(scan) = node
+            && let Some(table) = ModelTable::of(scan).filter(|table| table.name == name)
+        {
+            let schema = DFSchema::try_from_qualified_schema(scan.table_name.clone(), &table.rows.schema)?;
+            let refuses = |condition: &Expr| {
+                let own = tested(condition, &schema).filter(|column| schema.maybe_index_of_column(column) == Some(at));
+                own.is_some_and(|column| {
+                    passing(condition, column, vec![value], &schema, state).is_ok_and(|passes| !passes[0])
+                })
+            };
+            reads = reads.max(Some(!scan.filters.iter().flat_map(split_conjunction).any(refuses)));
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(reads)
 }
 
 /// The same for the same values in the columns and segments that `scan` reads.
@@ -108,6 +149,9 @@ pub(crate) fn digest(plan: &LogicalPlan, state: &SessionState) -> Result<Option<
         digest.update(format!("{} {}\n", node.inputs().len(), node.display()).as_bytes());
         match node {
             _ if node.expressions().iter().any(Expr::is_volatile) => return Ok(TreeNodeRecursion::Stop),
+            // These are not displayed.
+            LogicalPlan::Join(join) => digest.update(format!("{:?}", (join.null_equality, join.null_aware)).as_bytes()),
+            LogicalPlan::Unnest(unnest) => digest.update(format!("{:?}", unnest.options).as_bytes()),
             // Only the first few rows are displayed.
             LogicalPlan::Values(values) => {
                 values.values.iter().flatten().for_each(|value| digest.update(value.to_string().as_bytes()))

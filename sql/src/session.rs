@@ -206,7 +206,7 @@ impl Session {
     /// The types that the places of `$1`, `$2` and so on call for, by those names.
     pub async fn parameter_types(&self, sql: &str) -> Result<HashMap<String, Option<DataType>>, Error> {
         let planned = self.catalog.plan(sql, &self.state).await;
-        planned.and_then(|logical| logical.plan.get_parameter_types()).map_err(from_datafusion)
+        planned.and_then(|logical| crate::parameters::types(&logical.plan)).map_err(from_datafusion)
     }
 
     /// The same for as long as the result of `sql` is. `None` if it may differ each time.
@@ -214,6 +214,20 @@ impl Session {
         let state = self.start(request, true);
         let planned = self.catalog.plan(sql, &state).await;
         planned.and_then(|logical| lineage::digest(&state.optimize(&logical.plan)?, &state)).map_err(from_datafusion)
+    }
+
+    /// Whether `sql` may read a row of `table` with `value` in `column`. `None` if it does not read that table.
+    pub async fn reads(
+        &self,
+        sql: &str,
+        request: &Request,
+        table: &str,
+        column: usize,
+        value: i64,
+    ) -> Result<Option<bool>, Error> {
+        let state = self.start(request, true);
+        let plan = self.catalog.plan(sql, &state).await.and_then(|logical| state.optimize(&logical.plan));
+        plan.and_then(|plan| lineage::reads(&plan, &state, table, column, value)).map_err(from_datafusion)
     }
 
     /// The tables and views that can be queried.

@@ -135,6 +135,18 @@ fn sort_by_position(query: &mut ast::Query) {
     }
 }
 
+/// The decimal places that a number is written with.
+fn places(expr: &Expr) -> i64 {
+    match expr {
+        Expr::Cast { expr, .. } | Expr::Nested(expr) | Expr::UnaryOp { expr, .. } => places(expr),
+        Expr::Value(ast::ValueWithSpan {
+            value: ast::Value::Number(text, _) | ast::Value::SingleQuotedString(text),
+            ..
+        }) => text.trim().split_once('.').map_or(0, |(_, places)| places.len() as i64),
+        _ => 0,
+    }
+}
+
 fn counts_duplicates(body: &SetExpr) -> bool {
     let SetExpr::SetOperation { op, set_quantifier, left, right } = body else { return false };
     (*op != ast::SetOperator::Union && *set_quantifier == ast::SetQuantifier::All)
@@ -204,6 +216,13 @@ impl VisitorMut for Corrections {
                 *expr = call("to_local_time", vec![call("now", Vec::new())])
             }
             Expr::Cast { data_type: ast::DataType::Uuid, expr: text, .. } => *expr = call("lower", vec![take(text)]),
+            Expr::Cast {
+                data_type:
+                    ast::DataType::Numeric(size @ ast::ExactNumberInfo::None)
+                    | ast::DataType::Decimal(size @ ast::ExactNumberInfo::None),
+                expr: value,
+                ..
+            } => *size = ast::ExactNumberInfo::PrecisionAndScale(38, places(value).clamp(10, 37)),
             // A decimal cannot hold 1e300.
             Expr::Value(ast::ValueWithSpan { value: ast::Value::Number(number, _), .. })
                 if number.contains(['e', 'E']) =>

@@ -1,5 +1,7 @@
 //! What holds for a model across its versions.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use tidemill_model::Result;
@@ -8,6 +10,9 @@ use crate::{Locked, Store, envelope};
 
 const REFRESHED: &str = "refreshed";
 const STATE: &str = "state";
+
+/// By table.
+type Times = BTreeMap<String, DateTime<Utc>>;
 
 /// Whether a model is checked out, paused or deleted.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -46,13 +51,18 @@ impl Store {
         self.document(STATE)
     }
 
-    /// When a refresh last reached all the sources that it was to read, whether or not they had changed.
+    /// When the table that has waited longest was last compared with its source, whether or not it had changed.
     pub fn refreshed_at(&self) -> Option<DateTime<Utc>> {
-        self.document(REFRESHED).unwrap_or(None)
+        self.document::<Times>(REFRESHED).ok()?.into_values().min()
     }
 
-    pub fn note_refreshed(&self, time: DateTime<Utc>) -> Result<()> {
-        self.put(REFRESHED, envelope::seal(&[envelope::line(&time)?]))
+    /// Notes that `tables` were refreshed. Only the `watched` ones count.
+    pub fn note_refreshed(&self, tables: &[String], watched: &BTreeSet<String>, time: DateTime<Utc>) -> Result<()> {
+        let before: Times = self.document(REFRESHED).unwrap_or_default();
+        let oldest = before.values().min().copied().unwrap_or(time);
+        let of = |name: &String| if tables.contains(name) { time } else { before.get(name).copied().unwrap_or(oldest) };
+        let times: Times = watched.iter().map(|name| (name.clone(), of(name))).collect();
+        self.put(REFRESHED, envelope::seal(&[envelope::line(&times)?]))
     }
 
     pub fn lock_state(&self) -> Result<Locked<'_, State>> {

@@ -9,8 +9,19 @@ use tidemill_model::graph::Definitions;
 use tidemill_model::{Error, Model, Password, Result, SourceDef};
 
 /// The parts of a URL's query that name no file and no host.
-const HARMLESS_PARAMETERS: [&str; 7] =
-    ["application_name", "connect_timeout", "database", "dbname", "password", "sslmode", "user"];
+const HARMLESS_PARAMETERS: [&str; 10] = [
+    "application_name",
+    "connect_timeout",
+    "dbname",
+    "encrypt",
+    "isolation",
+    "password",
+    "ssl-mode",
+    "sslmode",
+    "trust_server_certificate",
+    "user",
+];
+const HARMLESS_OPTIONS: [&str; 3] = ["access_key_id", "account_name", "region"];
 
 /// What the contributors of one model may name in it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -113,6 +124,18 @@ impl Check<'_> {
     }
 
     fn source(&self, source: &SourceDef) -> Result<()> {
+        // A driver is a program, and most options name another host or a file.
+        if source.driver.is_some()
+            || source.options.iter().any(|(name, value)| {
+                !HARMLESS_OPTIONS.contains(&name.as_str())
+                    || !value.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+            })
+        {
+            return Err(Error::denied(format!(
+                "only an administrator may set `driver`, or other `options` than {}",
+                HARMLESS_OPTIONS.join(", ")
+            )));
+        }
         let names: Vec<&str> = source.url.split("${").skip(1).filter_map(|rest| rest.split('}').next()).collect();
         names.iter().try_for_each(|name| self.variable(name))?;
         self.password(source.password.as_ref())?;
@@ -127,7 +150,7 @@ impl Check<'_> {
     /// A table may read files that the published one did not only where it has been granted their folder.
     fn files(&self, source: &SourceDef, from: &str) -> Result<()> {
         let url = tidemill_sources::expand(&source.url)?;
-        match (tidemill_model::SourceKind::of(&url), local_path(&url, self.base)) {
+        match (source.kind(&url), local_path(&url, self.base)) {
             (Ok(tidemill_model::SourceKind::Files), Some(folder)) => self.path(&folder.join(from), from),
             (Ok(tidemill_model::SourceKind::Files), None) => self.host(&url),
             _ => Ok(()),
@@ -145,10 +168,10 @@ impl Grants {
             move |error: Error| error.within(place)
         };
         for (name, source) in &mut model.sources {
-            match published
-                .and_then(|model| model.sources.get(name))
-                .filter(|old| (&old.url, &old.password) == (&source.url, &source.password))
-            {
+            match published.and_then(|model| model.sources.get(name)).filter(|old| {
+                (&old.url, &old.password, &old.driver, &old.options)
+                    == (&source.url, &source.password, &source.driver, &source.options)
+            }) {
                 Some(old) => {
                     kept.insert(name.clone());
                     source.confined |= old.confined;

@@ -5,6 +5,7 @@ use tidemill_model::syntax::{self, quoted};
 
 use super::catalog;
 use super::failure::{Failure, Outcome, SYNTAX, UNSUPPORTED};
+use super::settings::Values;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Command {
@@ -122,6 +123,8 @@ fn fetch(words: &[&str]) -> Outcome<Command> {
 pub struct Names<'a> {
     pub user: &'a str,
     pub database: &'a str,
+    pub process_id: i32,
+    pub settings: &'a Values,
 }
 
 /// Writes in the values that only the connection knows, and drops `pg_catalog.` from types and functions.
@@ -133,16 +136,25 @@ fn for_the_model(sql: &str, tokens: &[(&Token, std::ops::Range<usize>)], names: 
             tokens.get(at + ahead).filter(|(token, _)| **token == wanted).map(|(_, place)| place.end)
         };
         let call = next(1, Token::LParen).and(next(2, Token::RParen));
-        let is_alias = at > 0 && matches!(tokens[at - 1].0, Token::Word(word) if word.value.eq_ignore_ascii_case("as"));
+        let follows =
+            |back: usize, text: &str| at >= back && tokens[at - back].0.to_string().eq_ignore_ascii_case(text);
+        let is_name = || follows(1, "as") || follows(1, ".") && !follows(2, "pg_catalog");
         let (value, end) = match word.value.to_ascii_lowercase().as_str() {
-            _ if word.quote_style.is_some() || is_alias => continue,
+            _ if word.quote_style.is_some() => continue,
             "pg_catalog" => (String::new(), next(1, Token::Period)),
             "current_user" | "session_user" => (quoted(names.user), Some(place.end)),
             "current_database" => (quoted(names.database), call),
+            "version" => (catalog::VERSION.to_owned(), call),
+            "pg_backend_pid" => (names.process_id.to_string(), call),
+            "current_setting" => {
+                let Some((Token::SingleQuotedString(name), _)) = tokens.get(at + 2) else { continue };
+                let Ok(value) = names.settings.get(&name.to_ascii_lowercase()) else { continue };
+                (quoted(value), next(1, Token::LParen).and(next(3, Token::RParen)))
+            }
             "current_schema" => (quoted("public"), call.or(Some(place.end))),
             _ => continue,
         };
-        if let Some(end) = end {
+        if let Some(end) = end.filter(|_| !is_name()) {
             text.extend([&sql[copied..place.start], &value]);
             copied = end;
         }
@@ -186,6 +198,9 @@ impl Command {
             ["discard", "all"] => Self::DiscardAll,
             ["discard", _] => Self::Ignored("DISCARD"),
             ["unlisten", ..] => Self::Ignored("UNLISTEN"),
+            [word @ ("copy" | "listen" | "notify" | "move"), ..] => {
+                return Err(Failure::new(UNSUPPORTED, format!("{} is not supported", word.to_uppercase())));
+            }
             ["deallocate", .., name] => Self::Deallocate(named(name)),
             ["close", name] => Self::Close(named(name)),
             ["fetch", rest @ ..] => fetch(rest)?,

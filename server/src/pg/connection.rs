@@ -79,7 +79,8 @@ impl Connection {
     }
 
     pub fn command(&self, sql: &str) -> Outcome<Command> {
-        Command::of(sql, &Names { user: self.asked.identity.name(), database: &self.asked.model })
+        let (user, settings) = (self.asked.identity.name(), &self.settings.current);
+        Command::of(sql, &Names { user, database: &self.asked.model, process_id: self.key.0, settings })
     }
 
     /// The next query's standing.

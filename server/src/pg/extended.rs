@@ -17,7 +17,7 @@ use super::command::Command;
 use super::connection::{Connection, no_cursor};
 use super::failure::{Failure, LIMIT, Outcome, PROTOCOL, SYNTAX};
 use super::portal::{Cursor, Formats, Heading};
-use super::{parameters, types};
+use super::{catalog, parameters, types};
 use crate::limits::REQUEST_BYTES_MAX;
 
 const STATEMENTS_MAX: usize = 10_000;
@@ -112,6 +112,7 @@ impl Connection {
                 let asked = self.asked()?;
                 self.door.service.parameter_types(&asked, sql).await.unwrap_or_default()
             }
+            Command::Catalog(sql) => catalog::parameter_types(sql),
             _ => Default::default(),
         };
         for (at, oid) in oids.iter_mut().enumerate().filter(|(_, oid)| **oid == 0) {
@@ -129,7 +130,8 @@ impl Connection {
     }
 
     fn bound(&self, statement: &Statement, values: &[Parameter]) -> Outcome<Command> {
-        if values.is_empty() {
+        // A setting is written into the query, and may have changed since.
+        if values.is_empty() && !statement.sql.to_ascii_lowercase().contains("current_setting") {
             Ok(statement.command.clone())
         } else {
             self.command(&tidemill::bind(&statement.sql, values)?)

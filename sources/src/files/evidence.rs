@@ -1,6 +1,4 @@
-//! What a CSV column's values show of its type. Every value is looked at, so a late one cannot surprise a load.
-
-use std::path::Path;
+//! What a text column's values show of its type. Every value is looked at, so a late one cannot surprise a load.
 
 use serde::{Deserialize, Serialize};
 use tidemill_model::zone::MICROS_PER_DAY;
@@ -26,11 +24,25 @@ pub(super) struct Evidence {
     /// By the order of day and month.
     moments: [Option<Moments>; 2],
     /// The first value that means different things in different readings, and the one that ruled out the last reading.
-    doubtful: Option<String>,
-    text: Option<String>,
+    doubtful: Option<Sighting>,
+    text: Option<Sighting>,
     /// How many of the first values were looked at, and how many of them were numbers or dates.
     sampled: u64,
     typed: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Sighting {
+    #[serde(skip)]
+    file: String,
+    line: u64,
+    value: String,
+}
+
+impl std::fmt::Display for Sighting {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}, line {}: `{}`", self.file, self.line, self.value)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -145,12 +157,15 @@ impl Habits {
         columns: impl Iterator<Item = &'a Evidence> + Clone,
         definition: &TableDef,
         has_semicolons: bool,
+        has_own_numbers: bool,
     ) -> Self {
         let agreed = |mut found: Vec<usize>| {
             found.dedup();
             found.first().copied().filter(|_| found.len() == 1)
         };
         let mark = definition.decimal_mark.map(|mark| usize::from(mark == ','));
+        // JSON and a sheet's cells hold numbers, and no habits of writing them.
+        let mark = mark.or(has_own_numbers.then_some(0));
         let order = definition.date_order.map(|order| usize::from(order == DateOrder::Mdy));
         let shown_mark = agreed(columns.clone().filter_map(|column| sole(&column.numbers)).collect());
         Self {
@@ -164,7 +179,44 @@ impl Habits {
 }
 
 impl Evidence {
+    /// Takes in the commonest values of a column that is known by now to hold numbers, or dates, or text.
+    #[inline]
+    fn observe_plain(&mut self, text: &str) -> Option<()> {
+        match (&mut self.numbers, &mut self.moments) {
+            _ if self.sampled < SAMPLE_VALUES || self.truths || self.times => return None,
+            _ if self.text.is_some() => {}
+            ([Some(dot), comma], [None, None]) => {
+                let (digits, whole_digits, scale) =
+                    text_values::plain_number(text).filter(|(.., scale)| *scale == 0 || comma.is_none())?;
+                let own =
+                    Numbers { whole_digits, scale, is_float: false, bounds: (scale == 0).then_some((digits, digits)) };
+                comma.iter_mut().chain([dot]).for_each(|so_far| *so_far = so_far.merge(own));
+            }
+            ([None, None], [Some(first), Some(second)]) => {
+                let (micros, has_time) = text_values::plain_moment(text)?;
+                let own = Moments { has_time, has_offset: false, lacks_offset: true, bounds: (micros, micros) };
+                (*first, *second) = (first.merge(own), second.merge(own));
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// For a value that its format calls text. It may still be a date, which such formats have no other way to write.
+    pub fn observe_text(&mut self, text: &str, line: u64) {
+        (self.numbers, self.truths) = ([None; 2], false);
+        self.observe(text, line);
+        if self.text.is_some() {
+            (self.sampled, self.typed) = (SAMPLE_VALUES, 0);
+        }
+    }
+
+    #[inline]
     pub fn observe(&mut self, text: &str, line: u64) {
+        self.observe_plain(text).unwrap_or_else(|| self.observe_any(text, line));
+    }
+
+    fn observe_any(&mut self, text: &str, line: u64) {
         let text = text.trim();
         if self.sampled < SAMPLE_VALUES && !text_values::is_missing(text) {
             let is_number = MARKS.iter().any(|mark| Numbers::of(text, *mark).is_some());
@@ -204,7 +256,7 @@ impl Evidence {
                 });
             }
         }
-        let place = || Some(format!("line {line}: `{}`", text.chars().take(60).collect::<String>()));
+        let place = || Some(Sighting { file: String::new(), line, value: text.chars().take(60).collect() });
         let differs =
             matches!(numbers, [Some(a), Some(b)] if a != b) || matches!(moments, [Some(a), Some(b)] if a != b);
         if differs && self.doubtful.is_none() {
@@ -223,10 +275,18 @@ impl Evidence {
         self.text.is_some() && self.typed * 2 > self.sampled
     }
 
-    pub fn found_in(mut self, path: &Path) -> Self {
-        for place in self.doubtful.iter_mut().chain(&mut self.text) {
-            *place = format!("{}, {place}", path.display());
-        }
+    pub fn has_values(&self) -> bool {
+        self.has_values
+    }
+
+    pub fn found_in(mut self, file: &str) -> Self {
+        self.doubtful.iter_mut().chain(&mut self.text).for_each(|place| file.clone_into(&mut place.file));
+        self
+    }
+
+    /// For a part of a file that has `lines` above it.
+    pub fn below(mut self, lines: u64) -> Self {
+        self.doubtful.iter_mut().chain(&mut self.text).for_each(|place| place.line += lines);
         self
     }
 

@@ -5,20 +5,12 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use tidemill_model::{Error, ErrorKind, Result, suggestion};
 
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Format {
-    Csv,
-    Parquet,
-}
-
-impl Format {
-    pub fn of(path: &Path) -> Result<Self> {
-        match path.extension().map(|extension| extension.to_string_lossy().to_lowercase()).as_deref() {
-            Some("csv" | "tsv" | "txt" | "psv" | "tab") => Ok(Self::Csv),
-            Some("parquet" | "pq" | "parq") => Ok(Self::Parquet),
-            _ => Err(Error::model(format!("{}: only .parquet, .csv, .tsv and .txt files can be read", path.display()))),
-        }
-    }
+/// Whether a file below a folder is one of its table's. Tools leave others, such as `_SUCCESS` and `~$open.xlsx`.
+pub(super) fn is_data_file(name: &str) -> bool {
+    super::place::format_of(name).is_some()
+        && !name
+            .split(['/', '\\'])
+            .any(|part| part.starts_with(['.', '~']) || part.starts_with('_') && !part.contains('='))
 }
 
 /// A file's size and change marks. The second mark moves even when a tool sets the modification time back.
@@ -30,7 +22,13 @@ pub(super) fn unreadable<E: std::fmt::Display>(path: &Path) -> impl Fn(E) -> Err
 }
 
 impl Stamp {
-    fn of(path: &Path) -> Result<Self> {
+    /// From what tells a remote file's versions apart.
+    pub fn digest(mark: &[u8]) -> Self {
+        let digest = xxhash_rust::xxh3::xxh3_128(mark);
+        Self((digest >> 64) as u64, digest as u64, 0)
+    }
+
+    pub fn of(path: &Path) -> Result<Self> {
         let metadata = path.metadata().map_err(unreadable(path))?;
         let modified = metadata.modified().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
         #[cfg(unix)]
@@ -43,18 +41,19 @@ impl Stamp {
         Ok(Self(metadata.len(), modified.unwrap_or_default().as_nanos() as u64, changed))
     }
 
-    /// Files have no snapshot, so a read counts only if the file is as it was listed.
-    pub fn check_unchanged(self, path: &Path) -> Result<()> {
-        match Self::of(path) {
-            Ok(now) if now == self => Ok(()),
-            _ => Err(Error::new(ErrorKind::Unavailable, format!("{} changed while it was being read", path.display()))),
+    /// Fails unless the file is `now` as it was listed.
+    pub fn check(self, now: Option<Self>) -> Result<()> {
+        if now == Some(self) {
+            Ok(())
+        } else {
+            Err(Error::new(ErrorKind::Unavailable, "it changed while it was being read"))
         }
     }
 }
 
 /// The files that `pattern` names, by their paths from `folder`, in order. A folder stands for the data files below it.
 pub(super) fn matching(folder: &Path, pattern: &str) -> Result<Vec<(String, Stamp)>> {
-    let literal = folder.join(pattern);
+    let literal: std::path::PathBuf = folder.join(pattern).components().collect();
     let escaped = |path: &Path| std::path::PathBuf::from(glob::Pattern::escape(&path.to_string_lossy()));
     let full = match literal.metadata() {
         Ok(found) if found.is_dir() => escaped(&literal).join("**/*"),
@@ -67,7 +66,9 @@ pub(super) fn matching(folder: &Path, pattern: &str) -> Result<Vec<(String, Stam
     let mut files = Vec::new();
     for path in paths {
         let path = path.map_err(unreadable(folder))?;
-        if !path.is_dir() && (!literal.is_dir() || Format::of(&path).is_ok()) {
+        let below = path.strip_prefix(&literal).unwrap_or(&path).to_string_lossy();
+        let is_lock = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"~$"));
+        if !path.is_dir() && !is_lock && (!literal.is_dir() || is_data_file(&below)) {
             files.push((path.strip_prefix(folder).unwrap_or(&path).to_string_lossy().into_owned(), Stamp::of(&path)?));
         }
     }

@@ -4,30 +4,27 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, StringViewBuilder};
-use arrow::datatypes::{DataType, Field, Schema, TimeUnit, TimestampMicrosecondType, TimestampNanosecondType};
-use arrow::json::writer::{EncoderOptions, make_encoder};
+use arrow::array::ArrayRef;
+use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
-use tidemill_model::{ColumnType, Error, Result};
-use tidemill_storage::values::{UTC, arrow_type, batch_of, cast_in_zone, column_type, optional_ints, strict_cast};
+use tidemill_model::{Error, Result};
+use tidemill_storage::values::{UTC, arrow_type, batch_of, optional_ints};
 
-use super::listing::{Stamp, unreadable};
-use super::{Bounds, Content, File, FileColumn, Wanted};
-use crate::builder::ColumnBuilder;
+use super::{Bounds, Content, FileColumn, Wanted};
+use crate::arrow_values::{convert, own_type, to_type};
 use crate::{Predicate, Sink};
 
 /// The library can panic on a damaged file.
-fn guarded<T>(path: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
+fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
-        .unwrap_or_else(|_| Err(unreadable(path)("the Parquet data is damaged")))
+        .unwrap_or_else(|_| Err(Error::at_source("the Parquet data is damaged")))
 }
 
 fn open(path: &Path) -> Result<(std::fs::File, ArrowReaderMetadata)> {
-    let file = std::fs::File::open(path).map_err(unreadable(path))?;
-    let plain =
-        guarded(path, || ArrowReaderMetadata::load(&file, ArrowReaderOptions::new()).map_err(unreadable(path)))?;
+    let file = std::fs::File::open(path).map_err(Error::at_source)?;
+    let plain = guarded(|| ArrowReaderMetadata::load(&file, ArrowReaderOptions::new()).map_err(Error::at_source))?;
     // Asking for the final types spares a cast, and keeps INT96 dates past 2262 from wrapping.
     let leaves = plain.parquet_schema().columns();
     let is_int96 = |name: &str| {
@@ -47,14 +44,6 @@ fn open(path: &Path) -> Result<(std::fs::File, ArrowReaderMetadata)> {
     Ok((file, ArrowReaderMetadata::try_new(Arc::clone(plain.metadata()), options).unwrap_or(plain)))
 }
 
-/// Structs and maps are kept as JSON.
-fn own_type(field: &Field) -> ColumnType {
-    match field.extension_type_name() {
-        Some("arrow.uuid") => ColumnType::Text,
-        _ => column_type(field.data_type()).unwrap_or(ColumnType::Text),
-    }
-}
-
 /// Each row group's bounds for a column of dates, timestamps or integers.
 fn group_bounds(metadata: &ArrowReaderMetadata, place: usize) -> Option<Vec<Option<Bounds>>> {
     let (field, groups) = (metadata.schema().field(place), metadata.metadata().row_groups());
@@ -68,7 +57,8 @@ fn group_bounds(metadata: &ArrowReaderMetadata, place: usize) -> Option<Vec<Opti
     Some(least.zip(greatest).zip(&nulls).map(|((min, max), nulls)| Some((min?, max?, nulls != Some(0)))).collect())
 }
 
-pub(super) fn examine(path: &Path, stamp: Stamp) -> Result<File> {
+/// The number of row groups, and the columns.
+pub(super) fn examine(path: &Path) -> Result<(u64, Vec<FileColumn>)> {
     let (_, metadata) = open(path)?;
     let columns = metadata.schema().fields().iter().enumerate().map(|(place, field)| {
         let groups = group_bounds(&metadata, place).and_then(|groups| groups.into_iter().collect::<Option<Vec<_>>>());
@@ -78,61 +68,7 @@ pub(super) fn examine(path: &Path, stamp: Stamp) -> Result<File> {
         let kind = (*field.data_type() != DataType::Null).then(|| own_type(field));
         FileColumn { name: field.name().clone(), content: Content::Typed { kind, bounds } }
     });
-    Ok(File { stamp, columns: columns.collect(), layout: None, parts: metadata.metadata().num_row_groups() as u64 })
-}
-
-fn to_type(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, arrow::error::ArrowError> {
-    match (array.data_type(), to) {
-        (from, _) if from == to => Ok(Arc::clone(array)),
-        // Arrow rounds towards 1970, which would move an earlier moment into the next day.
-        (DataType::Timestamp(TimeUnit::Nanosecond, zone), _) => {
-            let micros = array
-                .as_primitive::<TimestampNanosecondType>()
-                .unary::<_, TimestampMicrosecondType>(|nanos| nanos.div_euclid(1000));
-            strict_cast(&micros.with_timezone_opt(zone.clone()), to)
-        }
-        (DataType::FixedSizeBinary(16), DataType::Utf8View) => {
-            let values =
-                array.as_fixed_size_binary().iter().map(|bytes| Some(uuid::Uuid::from_slice(bytes?).ok()?.to_string()));
-            Ok(Arc::new(values.collect::<arrow::array::StringViewArray>()))
-        }
-        (from, DataType::Utf8View) if from.is_nested() => {
-            let (field, options) =
-                (Arc::new(Field::new("", from.clone(), true)), EncoderOptions::default().with_explicit_nulls(true));
-            let (mut encoder, mut texts, mut json) =
-                (make_encoder(&field, array, &options)?, StringViewBuilder::new(), Vec::new());
-            for row in 0..array.len() {
-                json.clear();
-                texts.append_option(array.is_valid(row).then(|| {
-                    encoder.encode(row, &mut json);
-                    String::from_utf8_lossy(&json)
-                }));
-            }
-            Ok(Arc::new(texts.finish()))
-        }
-        _ => strict_cast(array, to),
-    }
-}
-
-fn convert(array: &ArrayRef, Wanted { column, spelling, .. }: &Wanted<'_>) -> Result<ArrayRef> {
-    let failed = |error| Error::at_source(format!("column `{}`: {error}", column.name));
-    let target = arrow_type(&column.kind, UTC);
-    match (column_type(array.data_type()), &column.kind) {
-        (Some(ColumnType::Text), kind) if *kind != ColumnType::Text => {
-            let mut builder = ColumnBuilder::new(kind);
-            for text in to_type(array, &DataType::Utf8View).map_err(failed)?.as_string_view() {
-                let text = text.unwrap_or_default();
-                spelling.push(text, &mut builder).map_err(|misfit| misfit.error(column, format_args!("`{text}`")))?;
-            }
-            builder.finish()
-        }
-        (Some(own), kind) if own != *kind && own.is_moment() && kind.is_moment() => {
-            to_type(array, &arrow_type(&own, UTC))
-                .and_then(|own| cast_in_zone(&own, &target, spelling.zone))
-                .map_err(failed)
-        }
-        _ => to_type(array, &target).map_err(failed),
-    }
+    Ok((metadata.metadata().num_row_groups() as u64, columns.collect()))
 }
 
 pub(super) fn scan(
@@ -147,7 +83,7 @@ pub(super) fn scan(
     if wanted.iter().any(|wanted| wanted.place >= fields.len())
         || groups.end > metadata.metadata().num_row_groups() as u64
     {
-        return Err(unreadable(path)("the file has changed"));
+        return Err(Error::at_source("the file has changed"));
     }
     let tested = filter.columns();
     let known = wanted
@@ -161,15 +97,16 @@ pub(super) fn scan(
     let mask = ProjectionMask::roots(metadata.parquet_schema(), places.iter().copied());
     let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
     let builder = builder.with_row_groups(groups).with_projection(mask).with_batch_size(crate::BATCH_ROWS);
-    let mut batches = guarded(path, || builder.build().map_err(unreadable(path)))?;
-    while let Some(batch) = guarded(path, || batches.next().transpose().map_err(unreadable(path)))? {
-        let arrays = wanted
-            .iter()
-            .map(|wanted| convert(batch.column(places.partition_point(|place| *place < wanted.place)), wanted));
-        sink(batch_of(
-            arrays.collect::<Result<_>>().map_err(|error| error.within(path.display()))?,
-            batch.num_rows(),
-        )?)?;
+    let mut batches = guarded(|| builder.build().map_err(Error::at_source))?;
+    while let Some(batch) = guarded(|| batches.next().transpose().map_err(Error::at_source))? {
+        let arrays = wanted.iter().map(|wanted| {
+            convert(
+                batch.column(places.partition_point(|place| *place < wanted.place)),
+                wanted.column,
+                &wanted.spelling,
+            )
+        });
+        sink(batch_of(arrays.collect::<Result<_>>()?, batch.num_rows())?)?;
     }
     Ok(())
 }

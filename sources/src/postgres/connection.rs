@@ -13,25 +13,10 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use super::copy::Decoder;
 use super::settings::Settings;
 use crate::Sink;
+use crate::driver::{Driver, causes};
 
-const CANCEL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// In a long COPY, a reader that has caught up sleeps this long. Else the server would wake it for every 8 kB.
 const NAP: Duration = Duration::from_micros(400);
-
-/// A runtime that may be dropped anywhere, also inside another.
-struct Driver(Option<tokio::runtime::Runtime>);
-
-impl Driver {
-    fn run<T>(&self, work: impl Future<Output = T>) -> T {
-        self.0.as_ref().expect("the runtime lives until the driver is dropped").block_on(work)
-    }
-}
-
-impl Drop for Driver {
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
-    }
-}
 
 pub(super) struct Connection {
     client: Client,
@@ -39,10 +24,6 @@ pub(super) struct Connection {
     tls: MakeRustlsConnect,
     timeout: Duration,
     is_streaming: Arc<AtomicBool>,
-}
-
-pub(super) fn causes(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), |cause| format!("{error}: {}", causes(cause)))
 }
 
 fn classify(error: &tokio_postgres::Error) -> Error {
@@ -60,25 +41,12 @@ fn classify(error: &tokio_postgres::Error) -> Error {
     )
 }
 
-/// Waits for `work`, unless the caller cancels or the server stays silent for too long.
 async fn patiently<T>(
     work: impl Future<Output = Result<T, tokio_postgres::Error>>,
     timeout: Duration,
     cancel: &Cancel,
 ) -> Result<T> {
-    let (mut work, mut waited) = (pin!(work), Duration::ZERO);
-    while waited < timeout {
-        match tokio::time::timeout(CANCEL_CHECK_INTERVAL, &mut work).await {
-            Ok(outcome) => return outcome.map_err(|error| classify(&error)),
-            Err(_) => cancel.check()?,
-        }
-        waited += CANCEL_CHECK_INTERVAL;
-    }
-    let seconds = timeout.as_secs();
-    Err(Error::new(
-        ErrorKind::Stalled,
-        format!("timed out: the source sent nothing for {seconds} seconds; raise its `timeout` if it needs longer"),
-    ))
+    crate::driver::patiently(work, timeout, cancel).await?.map_err(|error| classify(&error))
 }
 
 impl Connection {
@@ -90,8 +58,7 @@ impl Connection {
                 std::thread::sleep(NAP);
             }
         };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().on_thread_park(nap).build();
-        let driver = Driver(Some(runtime.map_err(|error| Error::io("starting a connection", error))?));
+        let driver = Driver::new(nap)?;
         let (tls, mut failures) = (settings.tls.connector.clone(), Vec::<Error>::new());
         for mode in settings.tls.attempts {
             let mut config = settings.config.clone();

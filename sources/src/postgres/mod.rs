@@ -20,7 +20,7 @@ use tidemill_model::{Cancel, Error, ErrorKind, Result, SourceDef, TableDef};
 use self::connection::Connection;
 use self::settings::Settings;
 use crate::sql_text::quoted;
-use crate::{Connector, Known, Login, Reader, View};
+use crate::{Connector, Known, Login, Offered, Reader, View};
 
 /// PostgreSQL counts from 2000.
 pub(crate) const EPOCH_DAYS: i64 = 10_957;
@@ -185,5 +185,19 @@ impl View for Arc<Transaction> {
 
     fn table(&self, definition: &TableDef, known: Known<'_>) -> Result<Box<dyn Reader>> {
         Ok(Box::new(table::Table::describe(Arc::clone(self), definition, known)?))
+    }
+
+    fn offers(&self) -> Result<Vec<Offered>> {
+        let tables = self.rows(
+            "SELECT oid::regclass::text, CASE WHEN reltuples > 0 THEN reltuples::int8 END FROM pg_class WHERE relkind IN ('r', 'p', 'm') \
+             AND NOT relispartition AND relpersistence <> 't' AND has_table_privilege(oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE') \
+             AND relnamespace NOT IN ('pg_catalog'::regnamespace, 'information_schema'::regnamespace) ORDER BY 1",
+        )?;
+        let references = self.rows(
+            "SELECT conname, conrelid::regclass::text, own.attname, confrelid::regclass::text, other.attname \
+             FROM pg_constraint, unnest(conkey, confkey) WITH ORDINALITY pair (a, b, place), pg_attribute own, pg_attribute other \
+             WHERE contype = 'f' AND (own.attrelid, own.attnum, other.attrelid, other.attnum) = (conrelid, a, confrelid, b) ORDER BY 2, 1, place",
+        )?;
+        Ok(Offered::from_rows(&tables, &references))
     }
 }

@@ -42,10 +42,7 @@ impl Settings {
         };
         let rest = if parameters.is_empty() { start.to_owned() } else { format!("{start}?{}", parameters.join("&")) };
         let mut config: Config = rest.parse().map_err(|error| {
-            Error::model(format!(
-                "{}; write it like postgres://USER@HOST:5432/DATABASE",
-                super::connection::causes(&error)
-            ))
+            Error::model(format!("{}; write it like postgres://USER@HOST:5432/DATABASE", crate::driver::causes(&error)))
         })?;
 
         if let Some(user) = login.user {

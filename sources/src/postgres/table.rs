@@ -23,8 +23,6 @@ const PAGE_RANGES_VERSION: u32 = 140_000;
 /// More parts than connections even out the late start of those that have yet to connect.
 const PARTS_PER_READER: usize = 3;
 const WORKERS: &str = "max_parallel_workers_per_gather";
-/// Live rows arrive between refreshes, so their decimals get digits to spare.
-const LIVE_DIGITS: (u32, u32) = (19, 9);
 
 pub(super) struct Table {
     transaction: Arc<Transaction>,
@@ -147,7 +145,7 @@ impl Table {
         let list = unknown.iter().flat_map(measure).collect::<Vec<_>>().join(", ");
         let row = self.transaction.rows(&format!("SELECT {list} {}", self.origin.everything()))?.concat();
         for (at, [scale, largest]) in unknown.into_iter().zip(row.as_chunks().0) {
-            let least = if definition.has_live_rows() { LIVE_DIGITS } else { (0, 0) };
+            let least = if definition.has_live_rows() { crate::LIVE_DIGITS } else { (0, 0) };
             let whole_digits = largest.split('.').next().unwrap_or_default().trim_start_matches('0').len() as u32;
             let column = &mut self.columns[at];
             let needed = ColumnType::decimal_for(whole_digits.max(least.0), scale.parse().unwrap_or(0).max(least.1))
@@ -244,24 +242,18 @@ impl Reader for Table {
         };
         let statements = if parts.len() == 1 { parts } else { statements };
         tidemill_storage::parallel::map(&statements, threads, &self.transaction.cancel, |statement, _| {
-            for row in gate.pass(|| self.transaction.rows(statement))? {
-                let mut found = found.lock();
-                let mut add = || {
-                    let [bucket, rows, sum] = row.as_slice() else { return None };
-                    let bucket =
-                        found.get_mut(if bucket.is_empty() { probe.bucket(None) } else { bucket.parse().ok()? })?;
-                    *bucket = *bucket + Fingerprint { rows: rows.parse().ok()?, sum: sum.parse::<i128>().ok()? as u64 };
-                    Some(())
-                };
-                add().ok_or_else(|| Error::at_source("the server gave a malformed fingerprint"))?;
-            }
-            Ok(())
+            let rows = gate.pass(|| self.transaction.rows(statement))?;
+            probe.add_rows(&rows, &mut found.lock())
         })?;
         Ok(Some(found.into_inner()))
     }
 
-    fn hashes_as_uuid(&self, column: usize) -> bool {
-        self.mappings[column].is_uuid
+    fn hash_rows(&self, hashed: &[usize], values: &[arrow::array::ArrayRef]) -> Vec<u64> {
+        crate::hash::hash_rows(values, |at| self.mappings[hashed[at]].is_uuid)
+    }
+
+    fn indexed(&self) -> Option<&[String]> {
+        Some(&self.found.indexed)
     }
 
     fn poll(&self, sql: &str, column: usize, bounds: [i64; 2]) -> Result<String> {

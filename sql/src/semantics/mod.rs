@@ -23,6 +23,9 @@ pub(crate) use self::aggregates::{exact_sum, sum_out_of_range};
 pub(crate) use self::moments::TIMEZONE;
 pub(crate) use self::numbers::arithmetic;
 
+/// Functions whose arguments are brought to one type.
+pub(crate) const CHOOSERS: [&str; 6] = ["coalesce", "greatest", "least", "nullif", "nvl", "make_array"];
+
 #[derive(Debug)]
 struct Types {
     zone: Tz,

@@ -12,6 +12,7 @@ use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, Union, cast, lit, try_cast};
 use datafusion::optimizer::AnalyzerRule;
 
+use super::CHOOSERS;
 use super::function::Kernel;
 use super::intervals::{Length, is_length};
 use super::moments::{ParseTimestamp, Truncate, strftime, timestamp, timezone};
@@ -79,7 +80,6 @@ pub(super) struct BeforeCoercion {
 
 /// The operands of `expr` that are brought to one type.
 fn alike_operands(expr: &mut Expr) -> Vec<&mut Expr> {
-    const CHOOSERS: [&str; 6] = ["coalesce", "greatest", "least", "nullif", "nvl", "make_array"];
     match expr {
         Expr::BinaryExpr(BinaryExpr { op: Operator::StringConcat, .. }) => Vec::new(),
         Expr::BinaryExpr(BinaryExpr { left, right, .. }) => vec![left, right],

@@ -8,9 +8,12 @@ use super::kinds::{Kind, of_type};
 use crate::pg::parameters::array_items;
 use crate::pg::types::{self, TYPES};
 
+/// As a literal.
+pub const VERSION: &str = concat!("'PostgreSQL 15.0 (tidemill ", env!("CARGO_PKG_VERSION"), ")'");
+
 /// The names, the type of the result, and the expression. `{0}` is the first argument, and `{last}` the last.
 const FUNCTIONS: &[(&str, &str, &str)] = &[
-    ("version", "text", concat!("'PostgreSQL 15.0 (tidemill ", env!("CARGO_PKG_VERSION"), ")'")),
+    ("version", "text", VERSION),
     ("current_database current_catalog", "text", "SELECT _database FROM _session"),
     ("current_user session_user current_role user pg_get_userbyid", "text", "SELECT _user FROM _session"),
     ("pg_backend_pid", "int", "SELECT _process FROM _session"),
@@ -44,7 +47,7 @@ const FUNCTIONS: &[(&str, &str, &str)] = &[
     (
         "pg_relation_size pg_table_size pg_total_relation_size",
         "int",
-        "SELECT _pages * 8192 FROM (SELECT oid AS _oid, relpages AS _pages FROM pg_class) WHERE _oid = {0}",
+        "SELECT _pages * 8192 FROM (SELECT oid AS _oid, relpages AS _pages, relname AS _name FROM pg_class) WHERE _oid = {0} OR _name = {0}",
     ),
     ("pg_size_pretty", "text", "iif({0} < 10485760, ({0} / 1024) || ' kB', ({0} / 1048576) || ' MB')"),
     (
@@ -71,6 +74,7 @@ const FUNCTIONS: &[(&str, &str, &str)] = &[
     ("array_lower", "int", "iif(json_array_length({0}) > 0, 1, NULL)"),
     ("array_position", "int", "SELECT min(_item.key) + 1 FROM json_each({0}) AS _item WHERE _item.value = {1}"),
     ("array_to_string", "text", "SELECT group_concat(_item.value, {1}) FROM json_each({0}) AS _item"),
+    ("string_to_array", "text[]", "_split({0}, {1})"),
     ("left", "text", "substr({0}, 1, {1})"),
     ("strpos", "int", "instr({0}, {1})"),
     ("_pg_truetypid", "int", "atttypid"),
@@ -151,6 +155,10 @@ pub fn register(database: &Connection) -> Result<()> {
     add(database, "format_type", 2, |call| types::long_name(call.get(0).ok()?, call.get(1).unwrap_or(-1)))?;
     add(database, "quote_ident", 1, |call| Some(quote_ident(call.get_raw(0).as_str().ok()?)))?;
     add(database, "_type_oid", 1, |call| type_oid(call.get_raw(0).as_str().ok()?))?;
+    add(database, "_split", 2, |call| {
+        let (text, mark) = (call.get_raw(0).as_str().ok()?, call.get_raw(1).as_str().ok()?);
+        Some(serde_json::Value::from_iter(text.split(mark).filter(|_| !text.is_empty())).to_string())
+    })?;
     add(database, "_series", 2, |call| {
         let (first, last) = (call.get::<i64>(0).ok()?, call.get::<i64>(1).ok()?);
         Some(serde_json::json!(Vec::from_iter(first..=last.min(first.saturating_add(SERIES_MAX)))).to_string())

@@ -8,12 +8,13 @@ mod functions;
 mod kinds;
 mod translate;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrow::array::{ArrayRef, BooleanArray, Float64Array, Int64Array, ListArray, RecordBatch, StringArray};
 use arrow::buffer::OffsetBuffer;
-use arrow::datatypes::{Field, Schema};
+use arrow::datatypes::{DataType, Field, Schema};
 use parking_lot::Mutex;
 use serde_json::Value;
 use sqlparser::keywords::Keyword;
@@ -21,6 +22,7 @@ use sqlparser::tokenizer::Token;
 use tidemill::service::{Asked, Service};
 use tidemill::{Error, ErrorKind};
 
+pub use self::functions::VERSION;
 use self::kinds::Kind;
 use super::failure::{Failure, LIMIT, Outcome};
 use super::portal::VECTOR_MARK;
@@ -34,18 +36,58 @@ pub struct Catalog {
     database: Arc<Mutex<rusqlite::Connection>>,
 }
 
-/// Whether a query reads the catalog, or only calls its functions.
+/// Whether a query reads the catalog, or calls its functions and nothing that the model's SQL must compute.
 pub fn is_asked_by<'a>(tokens: impl Iterator<Item = &'a Token>) -> bool {
-    let (mut has_from, mut calls) = (false, false);
-    for word in tokens.filter_map(|token| if let Token::Word(word) = token { Some(word) } else { None }) {
-        let name = word.value.to_ascii_lowercase();
-        if name == "information_schema" || (name.starts_with("pg_") && content::has_table(&name)) {
-            return true;
+    const WRITTEN_IN: [&str; 7] = [
+        "version",
+        "current_setting",
+        "pg_backend_pid",
+        "current_user",
+        "session_user",
+        "current_database",
+        "current_schema",
+    ];
+    let (mut has_from, mut calls, mut needs_it, mut computes, mut name) = (false, false, false, false, String::new());
+    for token in tokens {
+        match token {
+            Token::Word(word) => {
+                name = word.value.to_ascii_lowercase();
+                if name == "information_schema" || (name.starts_with("pg_") && content::has_table(&name)) {
+                    return true;
+                }
+                let is_call = word.quote_style.is_none() && functions::is_of_the_session(&name);
+                has_from |= word.keyword == Keyword::FROM;
+                calls |= is_call;
+                needs_it |= is_call && !WRITTEN_IN.contains(&name.as_str());
+                computes |= !is_call
+                    && (name.starts_with("current_") || name.starts_with("localtime") || word.keyword == Keyword::DATE);
+            }
+            Token::LParen => computes |= !functions::is_of_the_session(&name),
+            Token::RParen | Token::Comma | Token::Period | Token::SingleQuotedString(_) | Token::Placeholder(_) => {}
+            _ => computes = true,
         }
-        has_from |= word.keyword == Keyword::FROM;
-        calls |= word.quote_style.is_none() && functions::is_of_the_session(&name);
     }
-    calls && !has_from
+    calls && !has_from && (needs_it || !computes)
+}
+
+/// The parameters that are compared with numbers, or that count rows.
+pub fn parameter_types(sql: &str) -> HashMap<String, Option<DataType>> {
+    let tokens = tidemill_model::syntax::tokens(sql).unwrap_or_default();
+    let tokens =
+        Vec::from_iter(tokens.iter().map(|token| &token.token).filter(|token| !matches!(token, Token::Whitespace(_))));
+    let is_number = |token: &Token| match token {
+        Token::Word(word) => content::column_kind(&word.value.to_ascii_lowercase()) == Some(&Kind::Integer),
+        other => matches!(other, Token::Number(..)),
+    };
+    let numbers = tokens.windows(3).enumerate().filter(|(at, window)| match window {
+        _ if tokens.get(at + 3) == Some(&&Token::DoubleColon) => false,
+        [_, Token::Word(word), Token::Placeholder(_)] => [Keyword::LIMIT, Keyword::OFFSET].contains(&word.keyword),
+        [left, Token::Eq | Token::Neq | Token::Lt | Token::LtEq | Token::Gt | Token::GtEq, Token::Placeholder(_)] => {
+            is_number(left)
+        }
+        _ => false,
+    });
+    numbers.map(|(_, window)| (window[2].to_string(), Some(DataType::Int64))).collect()
 }
 
 fn failed(error: rusqlite::Error) -> Failure {

@@ -1,0 +1,124 @@
+//! Delimited text: finding the delimiter, and cutting a large file into parts that are read side by side.
+
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::path::Path;
+
+use csv::{ReaderBuilder, StringRecord};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use tidemill_model::{Error, Result, TableDef};
+
+use super::grid::{Grid, Shapes};
+use super::listing::unreadable;
+
+const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
+const PART_BYTES: u64 = 16 << 20;
+/// Follows the last line. A quote that is never closed swallows it, and so is noticed.
+const END: &str = "\n\u{4}end of file\u{4}\n";
+pub(super) const NOT_UTF8: &str =
+    "the text is not UTF-8; save it so, or name its encoding, as in encoding = \"windows-1252\"";
+
+/// Some bytes of a file as UTF-8, by its byte-order mark or the `encoding` key.
+pub(super) fn text(path: &Path, bytes: Range<u64>, definition: &TableDef) -> Result<impl Read + use<>> {
+    let known = |label: &String| {
+        let unknown = || Error::model(format!("unknown encoding `{label}`; use a name such as \"windows-1252\""));
+        encoding_rs::Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(unknown)
+    };
+    let encoding =
+        definition.encoding.as_ref().map(known).transpose()?.filter(|encoding| *encoding != encoding_rs::UTF_8);
+    let mut file = std::fs::File::open(path).map_err(unreadable(path))?;
+    file.seek(SeekFrom::Start(bytes.start)).map_err(unreadable(path))?;
+    let mut builder = DecodeReaderBytesBuilder::new();
+    Ok(builder
+        .encoding(encoding)
+        .bom_override(true)
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(file.take(bytes.end - bytes.start)))
+}
+
+pub(super) struct Rows {
+    reader: csv::Reader<Box<dyn Read>>,
+    row: StringRecord,
+    lines_before: u64,
+}
+
+impl Rows {
+    pub fn open(
+        path: &Path,
+        bytes: Range<u64>,
+        lines_before: u64,
+        delimiter: u8,
+        definition: &TableDef,
+    ) -> Result<Self> {
+        let input: Box<dyn Read> = Box::new(text(path, bytes, definition)?.chain(END.as_bytes()));
+        let reader = ReaderBuilder::new()
+            .delimiter(delimiter)
+            .has_headers(false)
+            .flexible(true)
+            .buffer_capacity(1 << 16)
+            .from_reader(input);
+        Ok(Self { reader, row: StringRecord::new(), lines_before })
+    }
+
+    /// The line breaks that were read, once all rows have been.
+    pub fn line_breaks(&self) -> u64 {
+        self.reader.position().line().saturating_sub(1 + END.matches('\n').count() as u64)
+    }
+}
+
+impl Grid for Rows {
+    fn advance(&mut self) -> Result<bool> {
+        loop {
+            match self.reader.read_record(&mut self.row) {
+                Ok(has_row) if !has_row || self.row.as_slice() == END.trim_matches('\n') => return Ok(false),
+                Ok(_) if self.row.as_slice().ends_with(END) => {
+                    return Err(self.fault("a quote is opened and never closed"));
+                }
+                Ok(_) if self.row.as_slice().trim_start().is_empty() => {}
+                Ok(_) => return Ok(true),
+                Err(error) if matches!(error.kind(), csv::ErrorKind::Utf8 { .. }) => return Err(self.fault(NOT_UTF8)),
+                Err(error) => return Err(self.fault(error)),
+            }
+        }
+    }
+
+    fn row(&self) -> &StringRecord {
+        &self.row
+    }
+
+    fn line(&self) -> u64 {
+        self.lines_before + self.row.position().map_or(1, csv::Position::line)
+    }
+}
+
+/// The delimiter that splits the first rows most evenly, and the rows above the header.
+pub(super) fn find_layout(path: &Path, definition: &TableDef) -> Result<(u8, usize)> {
+    let mut best = None;
+    for delimiter in definition.delimiter.map_or(DELIMITERS.to_vec(), |delimiter| vec![delimiter as u8]) {
+        let (score, title_rows) =
+            Shapes::of(&mut Rows::open(path, 0..u64::MAX, 0, delimiter, definition)?).judge(definition.skip_rows);
+        if best.is_none_or(|(best, _)| score > best) {
+            best = Some((score, (delimiter, title_rows)));
+        }
+    }
+    best.map(|(_, layout)| layout).ok_or_else(|| Error::bug("no delimiter was tried"))
+}
+
+/// Where parts would start: each after a line break. One that lies inside quotes leaves a quote open in the part before.
+pub(super) fn part_starts(path: &Path, definition: &TableDef) -> std::io::Result<Vec<u64>> {
+    let (mut file, len) = (BufReader::new(std::fs::File::open(path)?), path.metadata()?.len());
+    let (mut starts, is_wide) = (
+        vec![0],
+        encoding_rs::Encoding::for_bom(file.fill_buf()?).is_some_and(|(encoding, _)| encoding != encoding_rs::UTF_8),
+    );
+    while let Some(next) = starts
+        .last()
+        .map(|last| last + PART_BYTES)
+        .filter(|next| *next + PART_BYTES / 2 < len && !is_wide && definition.encoding.is_none())
+    {
+        file.seek(SeekFrom::Start(next))?;
+        starts.push(next + file.skip_until(b'\n')? as u64);
+    }
+    Ok(starts)
+}

@@ -1,0 +1,156 @@
+//! One file, whatever its format: what it holds, and its rows.
+
+use std::ops::Range;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use tidemill_model::{Cancel, Error, Result, TableDef, TableFormat};
+use tidemill_storage::parallel;
+
+use super::delimited::{self, Rows};
+use super::evidence::Evidence;
+use super::grid::{Body, Shapes, header};
+use super::workbook::Sheet;
+use super::{FileColumn, Wanted, json_lines, parquet};
+use crate::{Predicate, Sink};
+
+/// How a file is laid out.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) enum Layout {
+    /// Each part starts at a byte, after some line breaks.
+    Delimited {
+        delimiter: u8,
+        title_rows: usize,
+        parts: Vec<(u64, u64)>,
+    },
+    Sheet {
+        title_rows: usize,
+    },
+    JsonLines,
+    Parquet {
+        row_groups: u64,
+    },
+}
+
+fn bytes_of(starts: impl Iterator<Item = u64> + Clone) -> Vec<Range<u64>> {
+    starts.clone().zip(starts.skip(1).chain([u64::MAX])).map(|(start, end)| start..end).collect()
+}
+
+fn examine_delimited(
+    path: &Path,
+    definition: &TableDef,
+    threads: usize,
+    cancel: &Cancel,
+) -> Result<(Layout, Vec<FileColumn>)> {
+    let (delimiter, title_rows) = delimited::find_layout(path, definition)?;
+    let names = header(&mut Rows::open(path, 0..u64::MAX, 0, delimiter, definition)?, title_rows)?;
+    let body = Body::new(&names, definition.unpivot.as_ref())?;
+    let examine = |starts: Vec<u64>| {
+        let found = parallel::map(&bytes_of(starts.iter().copied()), threads, cancel, |bytes, cancel| {
+            let mut rows = Rows::open(path, bytes.clone(), 0, delimiter, definition)?;
+            (bytes.start == 0).then(|| header(&mut rows, title_rows)).transpose()?;
+            Ok((body.examine(&mut rows, cancel)?, rows.line_breaks()))
+        })?;
+        let (mut parts, mut lines, mut all) = (Vec::new(), 0, Vec::<Evidence>::new());
+        for (start, (evidence, breaks)) in starts.into_iter().zip(found) {
+            let shifted = evidence.into_iter().map(|evidence| evidence.below(lines));
+            all = if start == 0 {
+                shifted.collect()
+            } else {
+                all.into_iter().zip(shifted).map(|(a, b)| a.merge(b)).collect()
+            };
+            parts.push((start, lines));
+            lines += breaks;
+        }
+        Ok((Layout::Delimited { delimiter, title_rows, parts }, body.columns(all)))
+    };
+    let starts = delimited::part_starts(path, definition).map_err(Error::at_source)?;
+    // A cut inside quotes shows as an error, and only a whole read knows the line of a real one.
+    if starts.len() > 1 { examine(starts).or_else(|_: Error| examine(vec![0])) } else { examine(starts) }
+}
+
+impl Layout {
+    pub fn examine(
+        format: TableFormat,
+        path: &Path,
+        definition: &TableDef,
+        threads: usize,
+        cancel: &Cancel,
+    ) -> Result<(Self, Vec<FileColumn>)> {
+        let foreign = [
+            ("sheet", definition.sheet.is_some(), format == TableFormat::Excel),
+            ("range", definition.range.is_some(), format == TableFormat::Excel),
+        ];
+        let unpivots =
+            ("unpivot", definition.unpivot.is_some(), matches!(format, TableFormat::Excel | TableFormat::Csv));
+        if let Some((key, ..)) = foreign.into_iter().chain([unpivots]).find(|(_, is_set, applies)| *is_set && !applies)
+        {
+            return Err(Error::model(format!("`{key}` does not apply to a file of this format")));
+        }
+        match format {
+            TableFormat::Csv => examine_delimited(path, definition, threads, cancel),
+            TableFormat::Jsonl => Ok((Self::JsonLines, json_lines::examine(path, definition, cancel)?)),
+            TableFormat::Parquet => {
+                parquet::examine(path).map(|(row_groups, columns)| (Self::Parquet { row_groups }, columns))
+            }
+            TableFormat::Excel => {
+                let mut sheet = Sheet::open(path, definition)?;
+                let (_, title_rows) =
+                    Shapes::of(&mut sheet).judge(definition.skip_rows.or(definition.range.as_ref().map(|_| 0)));
+                sheet.rewind();
+                let names = header(&mut sheet, title_rows)?;
+                let body = Body::new(&names, definition.unpivot.as_ref())?;
+                Ok((Self::Sheet { title_rows }, body.columns(body.examine(&mut sheet, cancel)?)))
+            }
+        }
+    }
+
+    /// How many parts can be read on their own.
+    pub fn parts(&self) -> u64 {
+        match self {
+            Self::Delimited { parts, .. } => parts.len() as u64,
+            Self::Parquet { row_groups } => *row_groups,
+            Self::Sheet { .. } | Self::JsonLines => 1,
+        }
+    }
+
+    pub fn title_rows(&self) -> usize {
+        if let Self::Delimited { title_rows, .. } | Self::Sheet { title_rows } = self { *title_rows } else { 0 }
+    }
+}
+
+/// A read of some parts of one file.
+pub(super) struct Scan<'a> {
+    pub path: &'a Path,
+    pub definition: &'a TableDef,
+    pub columns: &'a [FileColumn],
+    pub parts: Range<u64>,
+    pub filter: &'a Predicate,
+    pub wanted: &'a [Wanted<'a>],
+}
+
+impl Scan<'_> {
+    pub fn run(self, layout: &Layout, sink: Sink<'_>) -> Result<()> {
+        let Self { path, definition, wanted, .. } = self;
+        match *layout {
+            Layout::Parquet { .. } => parquet::scan(path, self.parts, self.filter, wanted, sink),
+            Layout::JsonLines => json_lines::scan(path, definition, self.columns, wanted, sink),
+            Layout::Sheet { title_rows } => {
+                let mut sheet = Sheet::open(path, definition)?;
+                Body::new(&header(&mut sheet, title_rows)?, definition.unpivot.as_ref())?.scan(&mut sheet, wanted, sink)
+            }
+            Layout::Delimited { delimiter, title_rows, ref parts } => {
+                let ((start, lines), end) = (
+                    parts[self.parts.start as usize],
+                    parts.get(self.parts.end as usize).map_or(u64::MAX, |(start, _)| *start),
+                );
+                let mut rows = Rows::open(path, 0..end, 0, delimiter, definition)?;
+                let names = header(&mut rows, title_rows)?;
+                if start > 0 {
+                    rows = Rows::open(path, start..end, lines, delimiter, definition)?;
+                }
+                Body::new(&names, definition.unpivot.as_ref())?.scan(&mut rows, wanted, sink)
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Rows of text under a header, as CSV files and worksheets both have them: finding the header, unpivoting,
+//! seeing what each column holds, and reading it.
+
+use std::collections::BTreeMap;
+
+use csv::StringRecord;
+use tidemill_model::{Cancel, Column, ColumnType, Error, Result, Unpivot, find_column};
+
+use super::evidence::Evidence;
+use super::{Content, FileColumn, Wanted};
+use crate::Sink;
+use crate::builder::BatchBuilder;
+
+const SAMPLE_ROWS: usize = 200;
+pub(super) const COLUMNS_MAX: usize = 10_000;
+
+pub(super) trait Grid {
+    /// Moves to the next row that holds anything.
+    fn advance(&mut self) -> Result<bool>;
+    fn row(&self) -> &StringRecord;
+    /// The line, or the sheet's row, that the current row starts on.
+    fn line(&self) -> u64;
+
+    fn fault(&self, cause: impl std::fmt::Display) -> Error {
+        Error::at_source(format!("line {}: {cause}", self.line()))
+    }
+}
+
+fn is_blank(field: &str) -> bool {
+    field.trim().is_empty()
+}
+
+/// For each of the first rows, how many fields it has, and how many up to the last that is filled.
+pub(super) struct Shapes(Vec<(usize, usize)>);
+
+impl Shapes {
+    pub fn of(grid: &mut impl Grid) -> Self {
+        let mut shapes = Vec::new();
+        while shapes.len() < SAMPLE_ROWS && grid.advance().unwrap_or(false) {
+            let used =
+                grid.row().iter().enumerate().filter(|(_, field)| !is_blank(field)).last().map_or(0, |(at, _)| at + 1);
+            shapes.push((grid.row().len(), used));
+        }
+        Self(shapes)
+    }
+
+    /// How much the rows look like a table, and how many narrow ones at the top are its title.
+    pub fn judge(&self, skip_rows: Option<usize>) -> ((bool, usize, usize), usize) {
+        let mut counts = BTreeMap::<usize, usize>::new();
+        self.0.iter().for_each(|(fields, _)| *counts.entry(*fields).or_default() += 1);
+        let (width, _) = counts.into_iter().max_by_key(|(_, count)| *count).unwrap_or_default();
+        let widest = self.0.iter().filter(|(fields, _)| *fields == width).map(|(_, used)| *used).max().unwrap_or(0);
+        let title_rows = skip_rows.unwrap_or_else(|| self.0.iter().take_while(|(_, used)| used * 2 <= widest).count());
+        let body = self.0.get(title_rows..).unwrap_or_default();
+        match body.first().filter(|(fields, _)| *fields > 1 && body.len() * 2 >= title_rows) {
+            Some((width, _)) => ((true, body.iter().filter(|(fields, _)| fields == width).count(), *width), title_rows),
+            None => ((false, 0, 0), skip_rows.unwrap_or(0)),
+        }
+    }
+}
+
+/// The header's fields. Leaves the grid at the header.
+pub(super) fn header(grid: &mut impl Grid, title_rows: usize) -> Result<Vec<String>> {
+    for _ in 0..=title_rows {
+        if !grid.advance()? {
+            return Err(Error::at_source("there is no header line"));
+        }
+    }
+    match grid.row().len() {
+        _ if grid.row().as_slice().contains('\0') => {
+            Err(grid.fault("this is not UTF-8 text; if it is UTF-16, set encoding = \"utf-16le\""))
+        }
+        ..=COLUMNS_MAX => Ok(grid.row().iter().map(str::to_owned).collect()),
+        _ => Err(grid.fault(format!("the header has more than {COLUMNS_MAX} columns"))),
+    }
+}
+
+/// The first day of `Jan 2025`, `2025-01` or `01/2025`.
+fn month_start(name: &str) -> Option<String> {
+    let forms = ["%d %B %Y", "%d %B-%Y", "%d %B-%y", "%d %B %y", "%d %Y-%m", "%d %m/%Y", "%d %m.%Y"];
+    let days = forms.into_iter().filter_map(|form| chrono::NaiveDate::parse_from_str(&format!("1 {name}"), form).ok());
+    days.into_iter().find(|day| chrono::Datelike::year(day) > 1900).map(|day| day.to_string())
+}
+
+/// The rows below a header.
+pub(super) struct Body<'a> {
+    header: &'a [String],
+    /// Of the columns that are given, which an unpivot makes others than the header's.
+    names: Vec<String>,
+    /// The kept fields, and each other one with its name.
+    unpivoted: Option<Unpivoted>,
+}
+
+type Unpivoted = (Vec<usize>, Vec<(usize, String)>);
+
+impl<'a> Body<'a> {
+    pub fn new(header: &'a [String], unpivot: Option<&Unpivot>) -> Result<Self> {
+        let names: Vec<String> = header.iter().map(|name| name.trim().to_owned()).collect();
+        let Some(unpivot) = unpivot else { return Ok(Self { header, names, unpivoted: None }) };
+        let columns: Vec<Column> = names.iter().map(|name| Column::new(name, ColumnType::Text)).collect();
+        let kept = unpivot
+            .keep
+            .iter()
+            .map(|name| find_column(&columns, name).map_err(|error| error.within("`unpivot`")))
+            .collect::<Result<Vec<_>>>()?;
+        let others = || names.iter().enumerate().filter(|(at, _)| !kept.contains(at));
+        let months: Option<Vec<_>> = others()
+            .map(|(at, name)| Some((at, if name.is_empty() { String::new() } else { month_start(name)? })))
+            .collect();
+        let others = months.unwrap_or_else(|| others().map(|(at, name)| (at, name.clone())).collect());
+        let names =
+            kept.iter().map(|at| names[*at].clone()).chain([unpivot.name.clone(), unpivot.value.clone()]).collect();
+        Ok(Self { header, names, unpivoted: Some((kept, others)) })
+    }
+
+    /// Empty fields past the header's, or those of unnamed last columns, may be missing or spare.
+    fn each_row(&self, grid: &mut impl Grid, mut visit: impl FnMut(&StringRecord, u64) -> Result<()>) -> Result<()> {
+        let (expected, mut long) = (self.header.len(), StringRecord::new());
+        while grid.advance()? {
+            let (row, found) = (grid.row(), grid.row().len());
+            if found != expected
+                && !(row.iter().skip(expected).all(is_blank)
+                    && self.header.iter().skip(found).all(|name| is_blank(name)))
+            {
+                return Err(grid.fault(format!(
+                    "the row has {found} field(s) and the header has {expected}; correct the row, or set `delimiter` or `skip_rows` if the header was misread"
+                )));
+            }
+            let Some((kept, others)) = &self.unpivoted else {
+                visit(row, grid.line())?;
+                continue;
+            };
+            for (name, value) in
+                others.iter().filter_map(|(at, name)| Some((name, row.get(*at).filter(|value| !is_blank(value))?)))
+            {
+                long.clear();
+                long.extend(kept.iter().map(|at| row.get(*at).unwrap_or_default()).chain([name.as_str(), value]));
+                visit(&long, grid.line())?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn examine(&self, grid: &mut impl Grid, cancel: &Cancel) -> Result<Vec<Evidence>> {
+        let mut evidence = vec![Evidence::default(); self.names.len()];
+        self.each_row(grid, |row, line| {
+            row.iter().zip(&mut evidence).for_each(|(field, evidence)| evidence.observe(field, line));
+            cancel.check()
+        })?;
+        Ok(evidence)
+    }
+
+    /// Without the last ones that have neither a name nor a value.
+    pub fn columns(&self, evidence: Vec<Evidence>) -> Vec<FileColumn> {
+        let used = self
+            .names
+            .iter()
+            .zip(&evidence)
+            .rposition(|(name, evidence)| !name.is_empty() || evidence.has_values())
+            .map_or(0, |last| last + 1);
+        let name =
+            |at: usize| if self.names[at].is_empty() { format!("column{}", at + 1) } else { self.names[at].clone() };
+        evidence
+            .into_iter()
+            .take(used)
+            .enumerate()
+            .map(|(at, evidence)| FileColumn { name: name(at), content: Content::Text(evidence) })
+            .collect()
+    }
+
+    pub fn scan(&self, grid: &mut impl Grid, wanted: &[Wanted<'_>], sink: Sink<'_>) -> Result<()> {
+        // Whoever types a space after each comma of the header does so in the rows too.
+        let is_padded = self.header.len() > 1 && self.header[1..].iter().all(|name| name.starts_with(' '));
+        let mut batch = BatchBuilder::new(wanted.iter().map(|wanted| &wanted.column.kind));
+        self.each_row(grid, |row, line| {
+            for (wanted, builder) in wanted.iter().zip(&mut batch.columns) {
+                let field = row.get(wanted.place).map(|field| if is_padded { field.trim() } else { field });
+                wanted.push(field.filter(|field| !field.is_empty()), builder, line)?;
+            }
+            if batch.end_row(row.as_slice().len()) { batch.flush(sink) } else { Ok(()) }
+        })?;
+        batch.flush(sink)
+    }
+}
