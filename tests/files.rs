@@ -8,7 +8,7 @@ use parquet::file::properties::WriterProperties;
 
 use crate::support::*;
 
-fn reading(from: &str, more: &str) -> Project {
+pub fn reading(from: &str, more: &str) -> Project {
     Project::new(&format!("[sources.files]\nurl = '.'\n[tables.t]\nsource = 'files'\nfrom = '{from}'\n{more}"))
 }
 

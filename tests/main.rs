@@ -1,15 +1,20 @@
 //! Every integration test, in one binary, since each binary that links DataFusion takes long to build.
 
 mod command_line;
+mod conformance;
 mod derived;
+mod file_formats;
 mod files;
+mod getting_started;
 mod hybrid;
+mod measures;
 mod partial_runs;
 mod postgres_source;
 mod publishing;
 mod random_queries;
 mod random_refreshes;
 mod refresh_faults;
+mod roles;
 mod rolling_window;
 mod service;
 mod serving;

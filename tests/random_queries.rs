@@ -9,7 +9,7 @@ use crate::random_refreshes::seeds;
 use crate::support::*;
 
 /// Each column's spread and share of NULLs is drawn, so that every encoding and kind of lookup occurs.
-fn make_tables(random: &mut StdRng, database: &Database) {
+pub fn make_tables(random: &mut StdRng, database: &Database) {
     let rows = *[1, 700, 9000, 110_000].choose(random).unwrap();
     let (keys, stride) =
         (*[3, 200, 5000].choose(random).unwrap(), *[1_i64, 1, 17, 1_000_000_007].choose(random).unwrap());
@@ -153,7 +153,7 @@ const JOINED_MEASURES: &[&str] = &[
     "sum(CASE WHEN top = 'top 1' THEN a ELSE w END)",
 ];
 
-fn some_query(random: &mut StdRng) -> String {
+pub fn some_query(random: &mut StdRng) -> String {
     let join = random.random_bool(0.6).then(|| *JOINS.choose(random).unwrap());
     let mut pick = |own: &[&'static str], joined: &[&'static str], least: usize, most: usize| {
         let all = [own, if join.is_some() { joined } else { &[] }, if join.is_some() { joined } else { &[] }].concat();

@@ -40,6 +40,33 @@ fn odbc_works() {
 }
 
 #[test]
+fn flight_sql_works() {
+    let (_project, served) = clients_fixture();
+    served.assert_passes(python().args(["flight_client.py", &served.flight_port.to_string()]));
+}
+
+#[test]
+fn parameters_take_the_types_of_their_places_and_session_functions_mix_with_sql() {
+    use tokio_postgres::types::Type;
+    let (_project, served) = clients_fixture();
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let login =
+            format!("host=127.0.0.1 port={} user=admin password='{ADMIN_PASSWORD}' dbname=shop", served.pg_port);
+        let (client, connection) = tokio_postgres::connect(&login, tokio_postgres::NoTls).await.unwrap();
+        tokio::spawn(connection);
+        for (sql, expected) in [
+            ("SELECT $1::date, coalesce(id, $2) FROM kinds LIMIT $3", vec![Type::DATE, Type::INT4, Type::INT8]),
+            ("SELECT 1 FROM kinds WHERE id = ANY($1)", vec![Type::INT4_ARRAY]),
+            ("SELECT relname FROM pg_class WHERE oid = $1", vec![Type::INT8]),
+        ] {
+            assert_eq!(client.prepare(sql).await.unwrap().params(), expected, "{sql}");
+        }
+    });
+    let mixed = "SELECT '2026-01-01'::date + 1, current_setting('TimeZone'), '0.123456789012345'::numeric";
+    assert_eq!(served.psql("", mixed).unwrap(), "2026-01-02|Europe/Berlin|0.123456789012345");
+}
+
+#[test]
 fn jdbc_works() {
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/clients/Jdbc.java");
     clients_fixture().1.assert_passes(Command::new("java").args(["-cp", "/usr/share/java/postgresql.jar", source]));

@@ -43,13 +43,19 @@ pub enum UserCommand {
         #[arg(long)]
         no_password: bool,
     },
-    /// Change a user's address, or whether they administer the server
+    /// Change a user's address or limits, or whether they administer the server
     Set {
         name: String,
         #[arg(long)]
         admin: Option<bool>,
         #[arg(long)]
         email: Option<String>,
+        /// The most queries at once [default: 256]
+        #[arg(long, value_name = "N")]
+        max_queries: Option<usize>,
+        /// The most memory for their queries together, such as 512MB
+        #[arg(long, value_name = "SIZE", value_parser = crate::arguments::bytes)]
+        max_memory: Option<usize>,
     },
     /// Set a user's password, which is asked for or read from standard input
     Password { name: String },
@@ -84,6 +90,9 @@ pub enum TokenCommand {
         /// How long it lasts [default: until it is removed]
         #[arg(long)]
         days: Option<u16>,
+        /// A value for attribute('NAME') in roles' filters; may be repeated
+        #[arg(long = "attribute", value_name = "NAME=VALUE", value_parser = crate::arguments::pair)]
+        attributes: Vec<(String, String)>,
     },
     /// List the tokens
     List,
@@ -148,8 +157,10 @@ impl UserCommand {
                     password.map_or(Ok(()), |password| user.set_password(&password))
                 })?;
             }
-            Self::Set { name, admin, email } => {
+            Self::Set { name, admin, email, max_queries, max_memory } => {
                 change(&name, &|user| {
+                    (user.max_queries, user.max_memory_bytes) =
+                        (max_queries.or(user.max_queries), max_memory.or(user.max_memory_bytes));
                     (user.is_admin, user.email) = (admin.unwrap_or(user.is_admin), email.clone().or(user.email.take()))
                 })?;
             }
@@ -215,8 +226,16 @@ impl AccountsCommand {
         match self {
             Self::User(command) => command.run(&accounts, format),
             Self::Allow(allow) => allow.run(&accounts, format),
-            Self::Token(TokenCommand::Create { name, user, days }) => {
-                println!("{}", accounts.create_token(&name, &user, days.map(|days| TimeDelta::days(days.into())))?);
+            Self::Token(TokenCommand::Create { name, user, days, attributes }) => {
+                println!(
+                    "{}",
+                    accounts.create_token(
+                        &name,
+                        &user,
+                        days.map(|days| TimeDelta::days(days.into())),
+                        attributes.into_iter().collect()
+                    )?
+                );
                 Ok(())
             }
             Self::Token(TokenCommand::Remove { name }) => Ok(accounts.remove_token(&name)?),

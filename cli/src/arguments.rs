@@ -76,6 +76,8 @@ pub enum Command {
         /// A folder to keep the sample in [default: a temporary one]
         folder: Option<PathBuf>,
     },
+    /// Write a first model file, from a source's tables or from a Power BI model
+    Init(crate::init::Init),
     /// Read what has changed at the sources, and publish it as one version
     Refresh(Box<Refresh>),
     /// Run SQL on the published version
@@ -88,6 +90,11 @@ pub enum Command {
         /// Print each statement's time on standard error
         #[arg(long)]
         timing: bool,
+        /// Write the result to a .parquet, .arrow, .csv or .json file
+        #[arg(long, short, value_name = "FILE", requires = "sql")]
+        output: Option<PathBuf>,
+        #[command(flatten)]
+        viewer: Viewing,
         #[command(flatten)]
         running: Running,
         #[command(flatten)]
@@ -192,12 +199,18 @@ pub enum Command {
     Serve(Serve),
     #[command(flatten)]
     Accounts(AccountsCommand),
+    /// Print the model file's JSON Schema, for editors
+    Schema,
+    /// Print a script that completes tidemill's commands in a shell
+    Completions { shell: clap_complete::Shell },
     /// Time queries, each of which follows a `-- name` line
     Bench {
         /// The model file
         model: PathBuf,
         /// The file of queries
         queries: PathBuf,
+        #[command(flatten)]
+        viewer: Viewing,
         #[command(flatten)]
         running: Running,
         /// How many clients run the queries at once
@@ -248,6 +261,32 @@ impl From<Running> for QueryOptions {
 }
 
 #[derive(Args)]
+pub struct Viewing {
+    /// See only what this user's roles allow
+    #[arg(long = "as", value_name = "USER")]
+    name: Option<String>,
+    /// See only what this role allows
+    #[arg(long)]
+    role: Option<String>,
+    /// A value for attribute('NAME') in its filters; may be repeated
+    #[arg(long = "attribute", value_name = "NAME=VALUE", value_parser = pair)]
+    attributes: Vec<(String, String)>,
+}
+
+impl Viewing {
+    pub fn of(self, model: Model) -> Model {
+        match self {
+            Self { name: None, role: None, attributes } if attributes.is_empty() => model,
+            Self { name, role, attributes } => model.seen_by(tidemill::Viewer {
+                name: name.unwrap_or_default(),
+                role,
+                attributes: attributes.into_iter().collect(),
+            }),
+        }
+    }
+}
+
+#[derive(Args)]
 pub struct Which {
     /// Read what `refresh --no-publish` made
     #[arg(long)]
@@ -263,7 +302,11 @@ impl From<Which> for Edition {
     }
 }
 
-fn bytes(text: &str) -> Result<usize, String> {
+pub fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write NAME=VALUE")
+}
+
+pub fn bytes(text: &str) -> Result<usize, String> {
     let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
     let power = ["", "K", "M", "G", "T"]
         .iter()

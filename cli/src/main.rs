@@ -3,8 +3,10 @@
 mod accounts;
 mod arguments;
 mod bench;
+mod completion;
 mod demo;
 mod history;
+mod init;
 mod output;
 mod progress;
 mod refresh;
@@ -14,7 +16,7 @@ mod shell;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use tidemill::{Edition, ErrorKind, Model, QueryOptions, RefreshOptions, Switch};
 
 use crate::arguments::{Arguments, Command, Common};
@@ -69,11 +71,19 @@ async fn run(Arguments { command, common }: Arguments) -> Result {
     match command {
         Command::Demo { folder } => demo::run(folder, common).await,
         Command::Refresh(arguments) => arguments.run(common).await,
-        Command::Query { model, sql, running, timing, edition } => {
-            let model = common.published(&model)?.at(edition.into());
-            match sql {
-                Some(sql) => shell::timed(&model, &sql, running.into(), format, timing).await,
-                None => shell::run(&model, running.into(), format, timing).await,
+        Command::Init(arguments) => arguments.run(common).await,
+        Command::Schema => Ok(serde_json::to_writer_pretty(std::io::stdout(), &tidemill_model::Model::json_schema())?),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "tidemill", &mut script);
+            Ok(std::io::Write::write_all(&mut std::io::stdout(), &script)?)
+        }
+        Command::Query { model, sql, running, timing, output, viewer, edition } => {
+            let model = viewer.of(common.published(&model)?.at(edition.into()));
+            match (sql, output) {
+                (Some(sql), Some(file)) => output::save(model.query_with(&sql, running.into()), &file).await,
+                (Some(sql), None) => shell::timed(&model, &sql, running.into(), format, timing).await,
+                _ => shell::run(&model, running.into(), format, timing).await,
             }
         }
         Command::Partitions { model, edition } => {
@@ -128,9 +138,16 @@ async fn run(Arguments { command, common }: Arguments) -> Result {
             Switch::Delete,
             "deleted; its versions are kept, and `restore` brings it back",
         ),
-        Command::Bench { model, queries, running, clients, runs } => {
-            bench::run(&common.published(&model)?, &queries, running.into(), clients.into(), runs as usize, format)
-                .await
+        Command::Bench { model, queries, viewer, running, clients, runs } => {
+            bench::run(
+                &viewer.of(common.published(&model)?),
+                &queries,
+                running.into(),
+                clients.into(),
+                runs as usize,
+                format,
+            )
+            .await
         }
         Command::Serve(arguments) => arguments.run(common).await,
         Command::Accounts(command) => command.run(common),

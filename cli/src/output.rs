@@ -88,6 +88,19 @@ impl Format {
     }
 }
 
+/// The file appears only once it is whole.
+pub async fn save(rows: impl Future<Output = tidemill::Result<Rows>>, path: &std::path::Path) -> Result {
+    let (format, failed) =
+        (FileFormat::of(&path.to_string_lossy())?, |error| tidemill::Error::io(path.display(), error));
+    let (mut rows, file) = (rows.await?, tidemill_storage::staged_beside(path).map_err(failed)?);
+    let mut writer = ResultWriter::new(BufWriter::with_capacity(1 << 16, file.as_file()), format, &rows.schema())?;
+    while let Some(batch) = rows.next().await {
+        writer.write(&batch?)?;
+    }
+    drop(writer.finish()?);
+    Ok(file.persist(path).map(drop).map_err(|error| failed(error.error))?)
+}
+
 impl Printer {
     fn print(mut self, batch: &RecordBatch) -> Result<Self> {
         match &mut self {

@@ -54,10 +54,10 @@ pub struct Refresh {
     #[arg(long, value_name = "N")]
     max_parallel_writes: Option<usize>,
     /// The day to take for today
-    #[arg(long, value_name = "DATE", value_parser = day)]
+    #[arg(long, value_name = "DATE", value_parser = tidemill_model::calendar::day)]
     as_of: Option<NaiveDate>,
     /// Reload only the partitions that these days touch; TO is not included
-    #[arg(long, value_name = "FROM..TO", value_parser = range)]
+    #[arg(long, value_name = "FROM..TO")]
     range: Option<DateRange>,
     /// Go by the published definition, and not by the model file
     #[arg(long)]
@@ -78,16 +78,6 @@ enum Load {
     Quick,
     /// Read everything again
     Full,
-}
-
-fn day(text: &str) -> std::result::Result<NaiveDate, String> {
-    text.trim().parse().map_err(|_| format!("`{text}` is not a date; write it like 2025-03-01"))
-}
-
-fn range(text: &str) -> std::result::Result<DateRange, String> {
-    let (start, end) = text.split_once("..").ok_or("write it like 2025-03-01..2025-04-01")?;
-    let range = DateRange { start: day(start)?, end: day(end)? };
-    if range.start < range.end { Ok(range) } else { Err("TO is not included, so it must be after FROM".to_owned()) }
 }
 
 impl Refresh {

@@ -31,6 +31,12 @@ pub struct Serve {
     /// The port of the HTTP API and the web page
     #[arg(long, value_name = "N", default_value_t = ServerOptions::default().http_port)]
     http_port: u16,
+    /// Also serve Arrow Flight SQL, on this port
+    #[arg(long, value_name = "N")]
+    flight_port: Option<u16>,
+    /// Let the pages of this origin call the HTTP API; may be repeated
+    #[arg(long = "cors-origin", value_name = "ORIGIN")]
+    cors_origins: Vec<String>,
     /// The certificate chain, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -113,6 +119,8 @@ impl Serve {
             address: self.listen,
             pg_port: self.pg_port,
             http_port: self.http_port,
+            flight_port: self.flight_port,
+            cors_origins: self.cors_origins.clone(),
             tls: self.tls_cert.clone().zip(self.tls_key.clone()),
             query_timeout: Duration::from_secs(self.query_timeout),
         };
@@ -140,7 +148,11 @@ impl Serve {
         let scheme = if listening.tls.is_some() { "https" } else { "http" };
         let server = Server::start(service.clone(), listening)?;
         eprintln!("serving {} model(s) from {}", service.store().names()?.len(), common.folder(first).display());
-        eprintln!("listening on postgres://{}\nlistening on {scheme}://{}", server.pg_address, server.http_address);
+        eprintln!("listening on postgres://{}", server.pg_address);
+        server.flight_address.iter().for_each(|address| {
+            eprintln!("listening on grpc{}://{address}", if scheme == "https" { "+tls" } else { "" })
+        });
+        eprintln!("listening on {scheme}://{}", server.http_address);
         stop_signal().await?;
         eprintln!("stopping; running jobs go back into the queue");
         drop(server);

@@ -3,13 +3,17 @@
 use std::io::IsTerminal;
 use std::time::Instant;
 
-use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
+use rustyline::history::FileHistory;
+use rustyline::{CompletionType, Config, Editor};
 use tidemill::{Model, QueryOptions};
 use tidemill_model::syntax;
 
+use crate::completion::Names;
 use crate::output::Format;
 use crate::{Result, query};
+
+const HISTORY_MAX: usize = 2000;
 
 pub async fn timed(model: &Model, sql: &str, options: QueryOptions, format: Format, shows_time: bool) -> Result {
     let started = Instant::now();
@@ -41,8 +45,17 @@ pub async fn run(model: &Model, options: QueryOptions, format: Format, shows_tim
     if !std::io::stdin().is_terminal() {
         return run_input(model, options, format, shows_time).await;
     }
-    eprintln!("End a statement with `;`. SHOW TABLES lists the tables, Ctrl-C stops a query, and Ctrl-D leaves.");
-    let (mut editor, mut pending) = (DefaultEditor::new()?, String::new());
+    eprintln!(
+        "End a statement with `;`. Tab completes names, \\timing turns times off, Ctrl-C stops a query, and Ctrl-D leaves."
+    );
+    let config = Config::builder().completion_type(CompletionType::List).max_history_size(HISTORY_MAX)?.build();
+    let (mut editor, mut pending, mut shows_time) =
+        (Editor::<Names, FileHistory>::with_config(config)?, String::new(), true);
+    let measures = model.measures().await?.into_iter().map(|(name, _)| name).collect();
+    editor.set_helper(Some(Names { tables: model.tables().await?, measures }));
+    // The shell works as well without a history.
+    let history = std::env::home_dir().map(|home| home.join(".tidemill_history"));
+    history.iter().for_each(|file| drop(editor.load_history(file)));
     loop {
         match editor.readline(&format!("{}{} ", model.name(), if pending.is_empty() { ">" } else { "…" })) {
             Ok(line)
@@ -51,6 +64,7 @@ pub async fn run(model: &Model, options: QueryOptions, format: Format, shows_tim
             {
                 return Ok(());
             }
+            Ok(line) if line.trim() == "\\timing" => shows_time = !shows_time,
             Ok(line) => pending += &(line + "\n"),
             Err(ReadlineError::Interrupted) => pending.clear(),
             Err(ReadlineError::Eof) => return Ok(()),
@@ -60,8 +74,9 @@ pub async fn run(model: &Model, options: QueryOptions, format: Format, shows_tim
         pending = if syntax::is_blank(&rest) { String::new() } else { rest };
         for statement in complete {
             editor.add_history_entry(format!("{};", statement.trim()))?;
+            history.iter().for_each(|file| drop(editor.append_history(file)));
             tokio::select! {
-                outcome = timed(model, &statement, options, format, true) => outcome.unwrap_or_else(|error| eprintln!("error: {error}")),
+                outcome = timed(model, &statement, options, format, shows_time) => outcome.unwrap_or_else(|error| eprintln!("error: {error}")),
                 _ = tokio::signal::ctrl_c() => eprintln!("cancelled"),
             }
         }

@@ -52,6 +52,21 @@ impl Model {
         Self(self.0.at(edition))
     }
 
+    /// See [`crate::Model::seen_by`].
+    pub fn seen_by(&self, viewer: crate::Viewer) -> Self {
+        Self(self.0.seen_by(viewer))
+    }
+
+    /// See [`crate::Model::ask`].
+    pub fn ask(&self, question: &crate::Question) -> Result<Rows> {
+        block_on(self.0.ask(question)).map(Rows)
+    }
+
+    /// See [`crate::Model::measures`].
+    pub fn measures(&self) -> Result<Vec<(String, Option<String>)>> {
+        block_on(self.0.measures())
+    }
+
     /// See [`crate::Model::tables`].
     pub fn tables(&self) -> Result<Vec<Listed>> {
         block_on(self.0.tables())

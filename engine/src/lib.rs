@@ -27,6 +27,7 @@ mod model;
 mod query;
 mod rows;
 pub mod service;
+mod starter;
 mod store;
 mod threads;
 
@@ -42,14 +43,17 @@ pub use store::{Store, StoreOptions};
 pub use tidemill_model::calendar::DateRange;
 pub use tidemill_model::diff::Change;
 pub use tidemill_model::graph::Kind;
+pub use tidemill_model::measures::{Filter, Operator, Question};
 pub use tidemill_model::parameter::{Parameter, bind};
+pub use tidemill_model::roles::Viewer;
 pub use tidemill_model::script::FileFormat;
+pub use tidemill_model::starter::Starter;
 pub use tidemill_model::{Cancel, ColumnType, Configuration, Error, ErrorKind, Load, Result};
 pub use tidemill_refresh::{
     Clock, Event, Finding, Progress, RefreshOptions, RefreshReport, Rollback, Status, Step, TableReport, Verification,
 };
 pub use tidemill_sql::output::ResultWriter;
-pub use tidemill_sql::{Listed, QueryOptions};
+pub use tidemill_sql::{Listed, QueryOptions, Reference};
 pub use tidemill_storage::history::{Run, RunStatus, RunStep};
 pub use tidemill_storage::state::{Act, State};
 

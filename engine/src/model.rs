@@ -22,6 +22,7 @@ const MODEL_FILE_BYTES_MAX: u64 = 16 << 20;
 pub struct Model {
     pub(crate) shared: Arc<Shared>,
     pub(crate) edition: Edition,
+    pub(crate) viewer: Option<Arc<tidemill_model::roles::Viewer>>,
 }
 
 pub(crate) struct Shared {
@@ -78,7 +79,7 @@ impl Model {
         let seen = AtomicU64::new(files.versions()?.pop().unwrap_or(0));
         let (store, name, working) = (store.clone(), name.to_owned(), working.map(Arc::new));
         let shared = Shared { store, files, name, working, folder, seen, sessions: Sessions::default() };
-        Ok(Self { shared: Arc::new(shared), edition: Edition::Published })
+        Ok(Self { shared: Arc::new(shared), edition: Edition::Published, viewer: None })
     }
 
     /// The model's `name`.

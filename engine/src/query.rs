@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tidemill_model::Result;
 use tidemill_sql::{Listed, QueryOptions, Request, Session, Setting};
 
-use crate::{Model, Rows};
+use crate::{Model, Question, Rows, Viewer};
 
 const SESSIONS_MAX: usize = 16;
 
@@ -43,8 +43,25 @@ impl Model {
         Self { edition, ..self.clone() }
     }
 
+    /// The same model, with queries that see only what the roles of `viewer` allow.
+    pub fn seen_by(&self, viewer: Viewer) -> Self {
+        Self { viewer: Some(Arc::new(viewer)), ..self.clone() }
+    }
+
     /// `zone` takes the place of the model's.
     pub(crate) fn session(&self, zone: Option<Tz>) -> Result<Arc<Session>> {
+        let Some(viewer) = &self.viewer else { return self.open_session(zone) };
+        loop {
+            let own = self.open_session(zone)?;
+            let open = if zone.is_some() { self.open_session(None)? } else { Arc::clone(&own) };
+            // Else a version has landed between the two.
+            if number(&own) == number(&open) {
+                return own.seen_by(viewer, &open);
+            }
+        }
+    }
+
+    fn open_session(&self, zone: Option<Tz>) -> Result<Arc<Session>> {
         let (shared, files, edition) = (&self.shared, &self.shared.files, self.edition);
         let draft = if edition == Edition::Draft { files.draft_number()? } else { None };
         let wanted = match edition {
@@ -89,8 +106,19 @@ impl Model {
     /// As [`Self::query`], with options.
     pub async fn query_with(&self, sql: &str, options: QueryOptions) -> Result<Rows> {
         let (model, sql, store) = (self.clone(), sql.to_owned(), &self.shared.store);
-        let request = Request { options, now: (store.clock)(), caller: None };
+        let request = Request { options, now: (store.clock)(), caller: None, allowance: None };
         Rows::start(&store.threads, async move { model.session(None)?.query(&sql, &request).await }).await
+    }
+
+    /// Measures by groups, with the joins that the relationships supply.
+    pub async fn ask(&self, question: &Question) -> Result<Rows> {
+        self.query(&question.sql()?).await
+    }
+
+    /// The names and descriptions of the measures.
+    pub async fn measures(&self) -> Result<Vec<(String, Option<String>)>> {
+        let model = self.clone();
+        self.shared.store.threads.spawn(async move { Ok(model.session(None)?.measures().await) })?.await
     }
 
     /// The tables and views that queries can name, with their columns.

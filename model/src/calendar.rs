@@ -84,6 +84,21 @@ impl DateRange {
     }
 }
 
+/// A date as users write it in options.
+pub fn day(text: &str) -> Result<NaiveDate, String> {
+    text.trim().parse().map_err(|_| format!("`{text}` is not a date; write it like 2025-03-01"))
+}
+
+impl std::str::FromStr for DateRange {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (start, end) = text.split_once("..").ok_or("write it like 2025-03-01..2025-04-01")?;
+        let range = Self { start: day(start)?, end: day(end)? };
+        if range.start < range.end { Ok(range) } else { Err("TO is not included, so it must be after FROM".to_owned()) }
+    }
+}
+
 impl fmt::Display for DateRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { start, end } = self;

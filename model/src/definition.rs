@@ -10,10 +10,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::calendar::count_and_unit;
+use crate::measures::Measure;
+use crate::relationships::Relationship;
+use crate::roles::Role;
 use crate::{Configuration, Schedule, SourceDef, TableDef, suggestion};
 
 /// A tidemill model.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Model {
     /// The model's folder in the store, and its database on the server.
@@ -48,6 +51,15 @@ pub struct Model {
     /// Queries that fail the refresh if they return a row.
     #[serde(default)]
     pub checks: IndexMap<String, Sql>,
+    /// How tables join.
+    #[serde(default)]
+    pub relationships: IndexMap<String, Relationship>,
+    /// Named aggregates.
+    #[serde(default)]
+    pub measures: IndexMap<String, Measure>,
+    /// With any, a reader sees only what their roles allow.
+    #[serde(default)]
+    pub roles: IndexMap<String, Role>,
     /// Named choices of what a refresh processes.
     #[serde(default)]
     pub configurations: IndexMap<String, Configuration>,

@@ -231,7 +231,8 @@ impl Graph {
     fn used_by_node(&self, model: &Model, at: usize) -> Result<BTreeSet<usize>, Fault> {
         let Node { name, kind, .. } = &self.nodes[at];
         let read = |sql: &str| {
-            self.find_all(Names::of(&syntax::query(sql).map_err(|message| fault("sql", message))?).tables, "sql")
+            let query = crate::measures::expand(model, sql).and_then(|sql| syntax::query(&sql));
+            self.find_all(Names::of(&query.map_err(|message| fault("sql", message))?).tables, "sql")
         };
         let mut uses = BTreeSet::new();
         match kind {

@@ -80,6 +80,18 @@ pub fn position(token: &Token) -> Option<usize> {
     mark.strip_prefix('$')?.parse::<u16>().ok()?.checked_sub(1).map(usize::from)
 }
 
+/// `sql` with each `?` as `$1`, `$2` and so on.
+pub fn numbered(sql: &str) -> String {
+    let tokens = if sql.contains('?') { syntax::tokens(sql).unwrap_or_default() } else { Vec::new() };
+    let marks = syntax::placed(sql, &tokens).filter(|(token, _)| token.to_string() == "?");
+    let (mut text, mut copied) = (String::new(), 0);
+    for ((_, place), number) in marks.zip(1..) {
+        text += &format!("{}${number} ", &sql[copied..place.start]);
+        copied = place.end;
+    }
+    text + &sql[copied..]
+}
+
 /// `sql` with the values in the places of `$1`, `$2` and so on.
 pub fn bind(sql: &str, parameters: &[Parameter]) -> Result<String> {
     if parameters.is_empty() {

@@ -143,6 +143,11 @@ pub fn identifier(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
+/// A name of the model file as SQL finds it, whatever its case.
+pub fn sql_name(name: &str) -> String {
+    identifier(&name.to_ascii_lowercase())
+}
+
 /// Text in single quotes.
 pub fn quoted(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))

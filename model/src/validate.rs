@@ -42,7 +42,7 @@ pub(crate) fn inside<T>(kind: &str, name: &str, checked: Result<T, Fault>) -> Re
 }
 
 /// Fails unless each of `wanted`, which `key` gives, is one of the model's `known` things.
-fn known<'a>(
+pub(crate) fn known<'a>(
     what: &str,
     key: &str,
     wanted: impl IntoIterator<Item = &'a String>,
@@ -85,7 +85,10 @@ impl Model {
         self.schedules
             .iter()
             .try_for_each(|(name, schedule)| inside("schedule", name, check_schedule(self, schedule)))?;
+        self.links()?;
+        self.measures.iter().try_for_each(|(name, measure)| inside("measure", name, measure.check(self, name)))?;
         let graph = Graph::of(self)?;
+        self.roles.iter().try_for_each(|(name, role)| inside("role", name, role.check(self, &graph)))?;
         self.tables.iter().try_for_each(|(name, table)| inside("table", name, check_lookups(self, &graph, table)))?;
         Ok(graph)
     }

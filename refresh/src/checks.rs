@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use arrow::array::RecordBatch;
 use tidemill_model::graph::Kind;
-use tidemill_model::syntax::identifier;
-use tidemill_model::{Error, ErrorKind, Lookup, Result, TableMode};
+use tidemill_model::syntax::{identifier, sql_name};
+use tidemill_model::{Error, ErrorKind, Result, TableMode};
 use tidemill_storage::manifest::{Segment, Table, Tables};
 
 use crate::journal::within;
@@ -16,11 +16,7 @@ use crate::transform::Scope;
 const SHOWN_ROWS_MAX: usize = 3;
 
 /// For each check that has passed, the digest of its inputs.
-type Passed = BTreeMap<String, String>;
-
-fn relation(name: &str) -> String {
-    identifier(&name.to_ascii_lowercase())
-}
+pub(crate) type Passed = BTreeMap<String, String>;
 
 fn left_out(error: Error) -> Error {
     Error::new(error.kind(), format!("this run leaves it out, and would break it for later runs: {error}"))
@@ -40,7 +36,7 @@ fn shown(batch: &RecordBatch) -> Result<String> {
 
 impl Running<'_> {
     /// Whether `sql` had to be run, and if it returned rows, the first of them.
-    fn offending_rows(
+    pub fn offending_rows(
         &self,
         scope: &Scope<'_>,
         key: String,
@@ -58,9 +54,15 @@ impl Running<'_> {
         Ok((true, first.map(|batch| shown(&batch?)).transpose()?))
     }
 
-    fn check_lookup(&self, scope: &Scope<'_>, lookup: &Lookup, passed: &mut Passed) -> Result<()> {
-        let (table, schema) =
-            (relation(&lookup.table), scope.describe(&format!("SELECT * FROM {}", relation(&lookup.table)))?);
+    pub fn check_unique(
+        &self,
+        scope: &Scope<'_>,
+        name: &str,
+        columns: &[String],
+        user: &str,
+        passed: &mut Passed,
+    ) -> Result<()> {
+        let (table, schema) = (sql_name(name), scope.describe(&format!("SELECT * FROM {}", sql_name(name)))?);
         let spelled = |name: &String| {
             identifier(
                 schema
@@ -71,13 +73,13 @@ impl Running<'_> {
                     .unwrap_or(name),
             )
         };
-        let columns: Vec<String> = lookup.to().iter().map(spelled).collect();
+        let columns: Vec<String> = columns.iter().map(spelled).collect();
         let (list, filled) = (columns.join(", "), columns.join(" IS NOT NULL AND "));
         let sql = format!("SELECT {list} FROM {table} WHERE {filled} IS NOT NULL GROUP BY {list} HAVING count(*) > 1");
         match self.offending_rows(scope, format!("unique {table} {list}"), &sql, passed)?.1 {
             Some(rows) => Err(Error::new(
                 ErrorKind::CheckFailed,
-                format!("`{}` has several rows with {rows}, and a lookup needs one", lookup.table),
+                format!("`{name}` has several rows with {rows}, and {user} needs one"),
             )),
             None => Ok(()),
         }
@@ -132,7 +134,7 @@ impl Running<'_> {
                 &self.options.cancel,
             )?;
             for column in table.definition.calculated.keys() {
-                let sql = format!("SELECT count({}) FROM {}", relation(column), relation(name));
+                let sql = format!("SELECT count({}) FROM {}", sql_name(column), sql_name(name));
                 scope
                     .start(&sql)
                     .and_then(|(_, mut batches)| batches.try_for_each(|batch| batch.map(drop)))
@@ -151,6 +153,9 @@ impl Running<'_> {
         if definitions.views.is_empty()
             && definitions.exports.is_empty()
             && choice.model.checks.is_empty()
+            && choice.model.relationships.is_empty()
+            && choice.model.measures.is_empty()
+            && choice.model.roles.is_empty()
             && choice.derived.len() == tables.values().filter(|table| table.definition.is_derived()).count()
             && !tables.values().any(has_columns)
             && !had_columns
@@ -160,10 +165,10 @@ impl Running<'_> {
         let scope = self.queries.on(&choice.model, tables.clone(), &self.options.cancel)?;
         for (name, table) in tables {
             if has_columns(table) {
-                scope.describe(&format!("SELECT * FROM {}", relation(name)))?;
+                scope.describe(&format!("SELECT * FROM {}", sql_name(name)))?;
             }
             for (column, lookup) in &table.definition.lookups {
-                self.check_lookup(&scope, lookup, &mut passed)
+                self.check_unique(&scope, &lookup.table, lookup.to(), "a lookup", &mut passed)
                     .map_err(within("lookup", column))
                     .map_err(within("table", name))?;
             }
@@ -175,6 +180,7 @@ impl Running<'_> {
                     .iter()
                     .any(|(name, table)| manifest.tables.get(name).is_none_or(|old| old.columns != table.columns))
         });
+        self.check_semantics(&scope, tables, is_reshaped, &mut passed)?;
         for (at, node) in choice.graph.nodes.iter().enumerate().filter(|(_, node)| node.kind >= Kind::Derived) {
             let (name, inputs) = (&node.name, choice.inputs(at));
             let missing = inputs.iter().find(|input| !tables.contains_key(**input));
@@ -215,7 +221,7 @@ impl Running<'_> {
                     let sql = choice.model.tables[name].sql.as_deref().unwrap_or_default();
                     scope.describe(sql).map_err(left_out).map_err(within("table", name))?;
                 }
-                Kind::View => drop(scope.describe(&format!("SELECT * FROM {}", relation(name)))?),
+                Kind::View => drop(scope.describe(&format!("SELECT * FROM {}", sql_name(name)))?),
                 _ => {
                     let mut exports = definitions.exports.get(name).into_iter().flatten();
                     exports

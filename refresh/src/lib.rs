@@ -23,6 +23,7 @@ mod plan;
 mod ranges;
 mod rollback;
 mod run;
+mod semantics;
 mod stored;
 mod table;
 mod transform;

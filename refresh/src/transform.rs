@@ -61,6 +61,7 @@ impl<'a> Queries<'a> {
             options: QueryOptions { no_cache: true, plain: false },
             now: (refresher.clock)(),
             caller: Some(Arc::new(Nobody)),
+            allowance: None,
         };
         Self { refresher, files: Arc::clone(files), request, runtime: OnceLock::new() }
     }

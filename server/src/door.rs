@@ -18,6 +18,8 @@ use tokio_rustls::TlsAcceptor;
 use crate::ServerOptions;
 use crate::limits::{CONNECTIONS_MAX, Rate};
 
+pub const LOGIN_LASTS: chrono::TimeDelta = chrono::TimeDelta::hours(12);
+
 pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Duplex for T {}

@@ -1,9 +1,11 @@
-//! The network fronts of a [`Service`]: the PostgreSQL protocol, and HTTP with its web page.
+//! The network fronts of a [`Service`]: the PostgreSQL protocol, Flight SQL, and HTTP with its web page.
 
 mod door;
+mod flight;
 mod http;
 mod limits;
 mod pg;
+mod relay;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -24,6 +26,10 @@ pub struct ServerOptions {
     /// With 0, the system chooses.
     pub pg_port: u16,
     pub http_port: u16,
+    /// Without it, Flight SQL is not served.
+    pub flight_port: Option<u16>,
+    /// The origins whose pages may call the HTTP API, such as `https://app.example.com`.
+    pub cors_origins: Vec<String>,
     /// The PEM files of the certificate chain and of its key.
     pub tls: Option<(PathBuf, PathBuf)>,
     /// How long a query may run, unless its client asks for another limit.
@@ -33,7 +39,15 @@ pub struct ServerOptions {
 impl Default for ServerOptions {
     fn default() -> Self {
         let query_timeout = Duration::from_secs(600);
-        Self { address: Ipv4Addr::LOCALHOST.into(), pg_port: 5433, http_port: 8080, tls: None, query_timeout }
+        Self {
+            address: Ipv4Addr::LOCALHOST.into(),
+            pg_port: 5433,
+            http_port: 8080,
+            flight_port: None,
+            cors_origins: Vec::new(),
+            tls: None,
+            query_timeout,
+        }
     }
 }
 
@@ -41,6 +55,7 @@ impl Default for ServerOptions {
 pub struct Server {
     pub pg_address: SocketAddr,
     pub http_address: SocketAddr,
+    pub flight_address: Option<SocketAddr>,
     runtime: Option<Runtime>,
 }
 
@@ -53,6 +68,12 @@ impl ServerOptions {
                 self.address
             )));
         }
+        let is_origin = |text: &&String| {
+            text.split_once("://").is_some_and(|(_, host)| !host.is_empty() && !host.contains(['/', '*']))
+        };
+        if let Some(odd) = self.cors_origins.iter().find(|origin| !is_origin(origin)) {
+            return Err(Error::model(format!("`{odd}` is not an origin; write it like https://app.example.com")));
+        }
         self.tls.as_ref().map_or(Ok(()), |files| door::tls_config(files).map(drop))
     }
 }
@@ -62,14 +83,19 @@ impl Server {
         options.check()?;
         let (pg_socket, pg_address) = door::bind(options.address, options.pg_port, "--pg-port")?;
         let (http_socket, http_address) = door::bind(options.address, options.http_port, "--http-port")?;
+        let (flight_socket, flight_address) =
+            options.flight_port.map(|port| door::bind(options.address, port, "--flight-port")).transpose()?.unzip();
         let door = Arc::new(Door::new(service, options)?);
         let runtime = tidemill_sql::runtime("tidemill-server")?;
         let (cancels, routes) = (Arc::new(pg::Cancels::default()), http::routes(&door));
         runtime.spawn(
             Arc::clone(&door).accept(pg_socket, move |door, guest| pg::serve(door, Arc::clone(&cancels), guest)),
         );
+        flight_socket
+            .into_iter()
+            .for_each(|socket| drop(runtime.spawn(Arc::clone(&door).accept(socket, flight::serve))));
         runtime.spawn(door.accept(http_socket, move |door, guest| http::serve(door, routes.clone(), guest)));
-        Ok(Self { pg_address, http_address, runtime: Some(runtime) })
+        Ok(Self { pg_address, http_address, flight_address, runtime: Some(runtime) })
     }
 }
 

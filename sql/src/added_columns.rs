@@ -35,7 +35,7 @@ pub(crate) fn column(schema: &DFSchema, name: &str) -> Result<Expr> {
 }
 
 /// Labels each instant with `zone`, which casts to dates and the like then go by.
-fn labelled(plan: LogicalPlanBuilder, zone: &str) -> Result<LogicalPlanBuilder> {
+pub(crate) fn labelled(plan: LogicalPlanBuilder, zone: &str) -> Result<LogicalPlanBuilder> {
     let columns = plan.schema().iter().map(|(table, field)| {
         let own = Expr::Column(Column::from((table, field)));
         match field.data_type() {
@@ -73,6 +73,9 @@ impl Catalog {
         let Some(stored) = stored else {
             return scan(&name, self.table(&name).await?.ok_or_else(|| external(Error::bug("a table is gone")))?);
         };
+        if self.guard.as_ref().is_some_and(|guard| guard.touches(&name)) {
+            return self.visible(stored).await;
+        }
         // Each refresh proves this, and with it the optimizer drops a lookup that a query does not use.
         let schema = DFSchema::try_from(Arc::clone(&stored.rows.schema))?;
         let unique = lookup.to().iter().map(|name| position(&schema, name)).collect::<Result<_>>()?;
@@ -106,7 +109,7 @@ impl Catalog {
 
     pub async fn with_added_columns(&self, table: &ModelTable) -> Result<LogicalPlan> {
         let name = table.name.to_ascii_lowercase();
-        let mut plan = scan(&name, Arc::new(table.clone()))?;
+        let mut plan = self.visible(table).await?;
         let (Some(definition), Some(version), session) = (self.definition(table), &self.version, self.state()?) else {
             return plan.build();
         };
@@ -122,6 +125,7 @@ impl Catalog {
                 plan = labelled(plan, zone.name())?.alias(TableReference::bare(name.clone()))?;
             }
             let (lookup, columns) = (definition.lookups.get(added), plan.schema().columns());
+            let earlier = self.guard.as_ref().map(|guard| (guard.hides(&name, added), plan.clone()));
             let extended = async {
                 if position(plan.schema(), added).is_ok() {
                     return plan_err!("the table has a column of that name already");
@@ -137,9 +141,12 @@ impl Catalog {
                     .alias(TableReference::bare(name.clone()))
             };
             let what = if lookup.is_some() { "lookup" } else { "calculated column" };
-            plan = extended
-                .await
-                .map_err(|error| external(from_datafusion(error).within(format_args!("{what} `{added}`"))))?;
+            plan = match (extended.await, earlier) {
+                // What is computed from something hidden is hidden too.
+                (Err(_), Some((_, earlier))) | (_, Some((true, earlier))) => earlier,
+                (outcome, _) => outcome
+                    .map_err(|error| external(from_datafusion(error).within(format_args!("{what} `{added}`"))))?,
+            };
         }
         if let Some(asked) = asked {
             let analyzed = state.analyzer().execute_and_check(plan.build()?, state.config_options(), |_, _| {})?;

@@ -6,14 +6,14 @@ use std::sync::{Arc, OnceLock, Weak};
 use async_trait::async_trait;
 use chrono_tz::Tz;
 use datafusion::catalog::{SchemaProvider, TableProvider};
-use datafusion::common::{Constraint, Constraints, Result, TableReference, plan_err};
+use datafusion::common::{Constraint, Constraints, DataFusionError, Result, TableReference, plan_err};
 use datafusion::datasource::ViewTable;
 use datafusion::execution::SessionState;
 use datafusion::execution::context::SQLOptions;
 use datafusion::logical_expr::{LogicalPlan, TableType};
 use parking_lot::Mutex;
 use tidemill_model::graph::Definitions;
-use tidemill_model::{Error, TableDef, suggestion};
+use tidemill_model::{Error, TableDef, measures, suggestion};
 use tidemill_sources::Context;
 use tidemill_storage::values::schema;
 use tidemill_storage::{Files, Store, Version};
@@ -22,6 +22,7 @@ use crate::error::{external, from_datafusion};
 use crate::functions::Functions;
 use crate::live::{Live, Sources};
 use crate::parse::{self, Spellings};
+use crate::security::Guard;
 use crate::syntax::NAME_END;
 use crate::table::{self, ModelTable, Rows};
 
@@ -41,6 +42,8 @@ pub(crate) struct Catalog {
     planned: Mutex<HashMap<String, Arc<dyn TableProvider>>>,
     /// The session holds the catalog.
     pub state: OnceLock<Weak<SessionState>>,
+    /// Set for a viewer who does not see everything.
+    pub guard: Option<Guard>,
 }
 
 /// A statement's plan, before it is analyzed.
@@ -72,6 +75,7 @@ impl Catalog {
             folded,
             planned,
             state,
+            guard: None,
         };
         let Some(manifest) = version.as_ref().map(|version| &version.manifest) else { return Ok(catalog) };
         let (sources, mut distinct) = (Arc::new(Sources::new(&manifest.model, context.clone())), HashSet::new());
@@ -114,6 +118,25 @@ impl Catalog {
         Ok(catalog)
     }
 
+    /// This catalog without what `guard` hides.
+    pub fn guarded(&self, guard: Guard) -> Self {
+        let (mut tables, mut views, hidden) = (self.tables.clone(), self.views.clone(), &guard.policy.hidden);
+        tables.retain(|name, _| !hidden.contains(name));
+        views.retain(|name, _| !hidden.contains(name));
+        Self {
+            store: self.store.clone(),
+            version: self.version.clone(),
+            tables,
+            views,
+            functions: self.functions.clone(),
+            spellings: Mutex::new(self.spellings.lock().clone()),
+            folded: self.folded.clone(),
+            planned: Mutex::default(),
+            state: OnceLock::new(),
+            guard: Some(guard),
+        }
+    }
+
     pub fn state(&self) -> Result<Arc<SessionState>> {
         self.state.get().and_then(Weak::upgrade).ok_or_else(|| external(Error::bug("a catalog outlived its session")))
     }
@@ -134,7 +157,10 @@ impl Catalog {
         match &self.version {
             _ if self.table_exist(name) => Ok(()),
             None => Err(external(self.store.unrefreshed())),
-            Some(version) if version.manifest.model.tables.keys().any(|own| own.eq_ignore_ascii_case(name)) => {
+            Some(version)
+                if self.guard.is_none()
+                    && version.manifest.model.tables.keys().any(|own| own.eq_ignore_ascii_case(name)) =>
+            {
                 plan_err!("table `{name}` has not been loaded yet; refresh it")
             }
             Some(_) => plan_err!("there is no table `{name}`: {}", suggestion(name, self.names())),
@@ -142,8 +168,13 @@ impl Catalog {
     }
 
     pub async fn plan(&self, sql: &str, state: &SessionState) -> Result<Logical> {
-        let parse::Parsed { statement, written } =
-            parse::parse(sql, |name| self.folded.contains(name), &self.functions)?;
+        let expanded =
+            self.version.as_ref().map_or(Ok(sql.into()), |version| measures::expand(&version.manifest.model, sql));
+        let parse::Parsed { statement, written } = parse::parse(
+            &expanded.map_err(DataFusionError::Plan)?,
+            |name| self.folded.contains(name),
+            &self.functions,
+        )?;
         let references = state.resolve_table_references(&statement)?;
         let own = references.iter().filter(|reference| reference.schema().is_none_or(|schema| schema == "public"));
         let tables: Vec<&str> = own
@@ -162,6 +193,9 @@ impl Catalog {
             LogicalPlan::Explain(explain) => (Arc::unwrap_or_clone(explain.plan), true),
             other => (other, false),
         };
+        if is_explained && self.guard.is_some() {
+            return Err(external(Error::denied("EXPLAIN would tell of rows that your role does not see")));
+        }
         let spellings = self.spellings.lock();
         let spelled = |(table, field): (Option<&TableReference>, &Arc<datafusion::arrow::datatypes::Field>)| {
             let name = field.name().split(NAME_END).next().unwrap_or_default();
@@ -207,11 +241,19 @@ impl SchemaProvider for Catalog {
             return Ok(Some(Arc::clone(known)));
         }
         let (plan, place) = match (self.tables.get(name), self.views.get(name)) {
-            (Some(table), _) if self.definition(table).is_some_and(TableDef::has_added_columns) => {
+            (Some(table), _)
+                if self.definition(table).is_some_and(TableDef::has_added_columns)
+                    || self.guard.as_ref().is_some_and(|guard| guard.touches(name)) =>
+            {
                 (self.with_added_columns(table).await, format!("table `{}`", table.name))
             }
             (Some(table), _) => return Ok(Some(Arc::new(table.clone()))),
-            (None, Some((spelled, sql))) => (self.view(name, sql).await, format!("view `{spelled}`")),
+            (None, Some((spelled, sql))) => {
+                let hidden = || external(Error::denied("it uses something that your role does not see"));
+                let plan =
+                    self.view(name, sql).await.map_err(|error| if self.guard.is_some() { hidden() } else { error });
+                (plan, format!("view `{spelled}`"))
+            }
             (None, None) => return Ok(None),
         };
         let plan = plan.map_err(|error| external(from_datafusion(error).within(place)))?;

@@ -1,6 +1,7 @@
 //! SQL on one version of a model: DataFusion with PostgreSQL's answers, the encoded operator, and live rows.
 
 mod added_columns;
+mod allowance;
 mod catalog;
 mod eager;
 mod encoded;
@@ -17,14 +18,16 @@ mod parameters;
 mod parse;
 mod rewrite;
 mod row_filter;
+mod security;
 mod semantics;
 mod session;
 mod syntax;
 pub mod system;
 mod table;
 
+pub use allowance::Allowance;
 pub use row_filter::compile_filter;
-pub use session::{Batches, Listed, QueryOptions, Request, Resources, Session, Setting, check_distinct};
+pub use session::{Batches, Listed, QueryOptions, Reference, Request, Resources, Session, Setting, check_distinct};
 
 /// Threads to run queries on.
 pub fn runtime(name: &str) -> tidemill_model::Result<tokio::runtime::Runtime> {

@@ -1,18 +1,18 @@
 //! Queries on one version of a model.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use chrono::{DateTime, Utc};
 use chrono_tz::Tz;
 use datafusion::arrow::array::{ArrayRef, RecordBatch, StringArray};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::catalog::{CatalogProvider, MemoryCatalogProvider};
-use datafusion::common::Result;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::execution::SessionState;
+use datafusion::common::{Result, plan_err};
 use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
+use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::{Expr, LogicalPlan, Volatility};
 use datafusion::physical_plan::{displayable, execute_stream};
 use datafusion::prelude::SessionConfig;
@@ -20,16 +20,19 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tidemill_model::Error;
-use tidemill_model::syntax::identifier;
+use tidemill_model::roles::Viewer;
+use tidemill_model::syntax::{identifier, quoted};
 use tidemill_sources::Context;
 use tidemill_storage::values::batch_with;
 use tidemill_storage::{Files, Store, Version};
 
+use crate::allowance::{Allowance, Limited};
 use crate::catalog::{Catalog, Logical};
 use crate::encoded::Cache;
-use crate::error::from_datafusion;
+use crate::error::{external, from_datafusion};
 use crate::operator::{BatchStream, Shared, is_light, physical};
 use crate::rewrite::{Rewriter, Scope};
+use crate::security::{self, Guard};
 use crate::system::{self, Asking, Caller, System};
 use crate::table::ModelTable;
 use crate::{lineage, live, semantics};
@@ -37,6 +40,7 @@ use crate::{lineage, live, semantics};
 const CATALOG: &str = "tidemill";
 /// The cache may take this part of the queries' memory, on top of it.
 const CACHE_SHARE: usize = 16;
+const VIEWERS_MAX: usize = 64;
 const PLANS_MAX: usize = 512;
 const PLANNED_SQL_BYTES_MAX: usize = 64 << 10;
 
@@ -90,6 +94,8 @@ pub struct Request {
     pub now: DateTime<Utc>,
     /// `None` for a program that has the store's files open anyway.
     pub caller: Option<Arc<dyn Caller>>,
+    /// Of the memory that all queries share.
+    pub allowance: Option<Allowance>,
 }
 
 /// A table or view, as a catalog lists it.
@@ -106,10 +112,33 @@ pub struct Listed {
     pub columns: SchemaRef,
     /// The positions of the primary key's columns, if it has one that is never NULL.
     pub key: Vec<usize>,
-    /// The stored rows.
+    /// Its relationships to other tables.
+    pub references: Vec<Reference>,
+    /// The stored rows, or 0 for a viewer who does not see everything.
     pub rows: u64,
     /// Their size.
     pub bytes: u64,
+}
+
+/// A relationship, as a foreign key.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Reference {
+    /// As it is spelled in the model.
+    pub name: String,
+    /// Positions among the table's columns.
+    pub columns: Vec<usize>,
+    /// The other table.
+    pub table: String,
+    /// Positions among its columns.
+    pub to: Vec<usize>,
+}
+
+fn positions<'a>(schema: &Schema, names: impl IntoIterator<Item = &'a String>) -> Option<Vec<usize>> {
+    names
+        .into_iter()
+        .map(|name| schema.fields().iter().position(|field| field.name().eq_ignore_ascii_case(name)))
+        .collect()
 }
 
 pub struct Session {
@@ -117,6 +146,12 @@ pub struct Session {
     catalog: Arc<Catalog>,
     files: Arc<Files>,
     plans: Mutex<HashMap<(String, QueryOptions), Arc<Logical>>>,
+    zone: Tz,
+    resources: Resources,
+    /// The sessions of the latest viewers, or `None` for those who see everything.
+    viewers: Mutex<HashMap<Viewer, Option<Arc<Session>>>>,
+    /// A viewer's session with barriers, once a query has needed it.
+    barred: OnceLock<Arc<Session>>,
 }
 
 /// A stored table or a view needs a name for each column.
@@ -148,18 +183,21 @@ impl Session {
         let files = files.map_or_else(|| store.files(), Arc::clone);
         earlier.iter().for_each(|_| files.unmap());
         let zone = zone.or(version.as_ref().map(|version| version.manifest.model.time_zone)).unwrap_or(Tz::UTC);
-        let catalog = Arc::new(Catalog::new(
-            store,
-            version.clone(),
-            &files,
-            context,
-            zone,
-            earlier.map(|earlier| &*earlier.catalog),
-        )?);
+        let catalog = Catalog::new(store, version, &files, context, zone, earlier.map(|earlier| &*earlier.catalog))?;
+        Self::on(catalog, files, zone, resources)
+    }
+
+    fn on(catalog: Catalog, files: Arc<Files>, zone: Tz, resources: &Resources) -> Result<Arc<Self>, Error> {
+        let catalog = Arc::new(catalog);
         let build = || {
-            let schemas = MemoryCatalogProvider::new();
+            let (schemas, system) = (
+                MemoryCatalogProvider::new(),
+                System { store: catalog.store.clone(), version: catalog.version.clone(), zone },
+            );
             schemas.register_schema("public", Arc::clone(&catalog) as _)?;
-            schemas.register_schema(system::SCHEMA, Arc::new(System { store: store.clone(), version, zone }))?;
+            if catalog.guard.is_none() {
+                schemas.register_schema(system::SCHEMA, Arc::new(system))?;
+            }
             let config = SessionConfig::new()
                 .with_default_catalog_and_schema(CATALOG, "public")
                 .with_create_default_catalog_and_schema(false)
@@ -173,7 +211,34 @@ impl Session {
         };
         let state = build().map_err(from_datafusion)?;
         catalog.state.get_or_init(|| Arc::downgrade(&state));
-        Ok(Arc::new(Self { state, catalog, files, plans: Mutex::default() }))
+        let (plans, viewers, barred) = Default::default();
+        Ok(Arc::new(Self { state, catalog, files, plans, zone, resources: resources.clone(), viewers, barred }))
+    }
+
+    fn guarded(&self, guard: Guard) -> Result<Arc<Self>, Error> {
+        Self::on(self.catalog.guarded(guard), Arc::clone(&self.files), self.zone, &self.resources)
+    }
+
+    /// This session as far as the roles of `viewer` allow. `open` is one on the same version, in the model's zone.
+    pub fn seen_by(self: &Arc<Self>, viewer: &Viewer, open: &Self) -> Result<Arc<Self>, Error> {
+        let known = self.viewers.lock().get(viewer).cloned();
+        let own = match known {
+            Some(known) => known,
+            None => {
+                let policy =
+                    self.version().ok_or_else(|| self.catalog.store.unrefreshed())?.manifest.model.policy(viewer)?;
+                let open = (Arc::clone(&open.catalog), Arc::clone(&open.state));
+                let made = policy
+                    .map(|policy| self.guarded(Guard { policy: Arc::new(policy), open, has_barrier: false }))
+                    .transpose()?;
+                let mut viewers = self.viewers.lock();
+                let excess = (viewers.len() + 1).saturating_sub(VIEWERS_MAX);
+                viewers.extract_if(|_, _| true).take(excess).for_each(drop);
+                viewers.insert(viewer.clone(), made.clone());
+                made
+            }
+        };
+        Ok(own.unwrap_or_else(|| Arc::clone(self)))
     }
 
     pub fn version(&self) -> Option<&Arc<Version>> {
@@ -239,15 +304,41 @@ impl Session {
             let Ok(columns) = self.describe(&format!("SELECT * FROM {schema}.{}", identifier(&folded))).await else {
                 continue;
             };
-            let table = self.catalog.tables.get(&folded).filter(|_| schema == "public");
-            let view = self.catalog.views.get(&folded).filter(|_| schema == "public").map(|(_, sql)| sql.clone());
-            let (key, rows) = table
-                .map(|table| (table.primary_key(), crate::table::row_count(&table.rows.segments) as u64))
-                .unwrap_or_default();
-            let bytes = table.iter().flat_map(|table| &table.rows.segments).map(|reader| reader.segment.blob.len).sum();
-            listing.push(Listed { schema, name: name.to_owned(), view, columns, key, rows, bytes });
+            let (table, is_open) =
+                (self.catalog.tables.get(&folded).filter(|_| schema == "public"), self.catalog.guard.is_none());
+            let view = self.catalog.views.get(&folded).filter(|_| schema == "public");
+            let view = view.map(|(_, sql)| if is_open { sql.clone() } else { String::new() });
+            let key = table.and_then(|table| {
+                positions(&columns, table.primary_key().iter().map(|at| table.rows.schema.field(*at).name()))
+            });
+            let segments = table.filter(|_| is_open).map_or(&[][..], |table| &table.rows.segments);
+            let (rows, bytes) =
+                (crate::table::row_count(segments) as u64, segments.iter().map(|reader| reader.segment.blob.len).sum());
+            let (name, key, references) = (name.to_owned(), key.unwrap_or_default(), Vec::new());
+            listing.push(Listed { schema, name, view, columns, key, references, rows, bytes });
+        }
+        for link in self.version().and_then(|version| version.manifest.model.links().ok()).unwrap_or_default() {
+            let [from, to] = [&link.from, &link.to].map(|end| {
+                let at = listing.iter().position(|table| table.schema == "public" && table.name == end.table)?;
+                Some((at, positions(&listing[at].columns, &end.columns)?))
+            });
+            if let Some(((at, columns), (_, to))) = from.zip(to) {
+                listing[at].references.push(Reference { name: link.name, columns, table: link.to.table, to });
+            }
         }
         listing
+    }
+
+    /// The names and descriptions of the measures that can be queried.
+    pub async fn measures(&self) -> Vec<(String, Option<String>)> {
+        let mut usable = Vec::new();
+        for (name, measure) in self.version().iter().flat_map(|version| &version.manifest.model.measures) {
+            if self.catalog.guard.is_none() || self.describe(&format!("SELECT measure({})", quoted(name))).await.is_ok()
+            {
+                usable.push((name.clone(), measure.description.clone()));
+            }
+        }
+        usable
     }
 
     async fn planned(&self, sql: &str, request: &Request) -> Result<Arc<Logical>> {
@@ -257,7 +348,11 @@ impl Session {
         }
         let state = self.start(request, false);
         let logical = self.catalog.plan(sql, &state).await?;
-        let optimized = live::prune(state.optimize(&logical.plan)?, &state).await?;
+        let optimized = state.optimize(&logical.plan)?;
+        if self.lacks_barrier() && !security::is_leakproof(&optimized) {
+            return plan_err!("this query needs a barrier");
+        }
+        let optimized = live::prune(optimized, &state).await?;
         let scope = if options.plain { Scope::Plain } else { Scope::Everything };
         let is_kept = is_lasting(&logical.plan) && sql.len() <= PLANNED_SQL_BYTES_MAX;
         let planned =
@@ -283,18 +378,51 @@ impl Session {
         }
         let schema = renamed(&executable.schema(), names);
         let renamed = Arc::clone(&schema);
-        let batches = execute_stream(executable, state.task_ctx())?.map(move |batch| {
+        let mut context = TaskContext::from(&*state);
+        if let Some(allowance) = request.allowance.clone() {
+            let shared = &self.resources.environment;
+            let pool = Arc::new(Limited { allowance, pool: Arc::clone(&shared.memory_pool) });
+            context =
+                context.with_runtime(RuntimeEnvBuilder::from_runtime_env(shared).with_memory_pool(pool).build_arc()?);
+        }
+        let batches = execute_stream(executable, Arc::new(context))?.map(move |batch| {
             let (_, columns, rows) = batch?.into_parts();
             Ok(batch_with(&renamed, columns, rows)?)
         });
         Ok((schema, batches.boxed()))
     }
 
+    fn lacks_barrier(&self) -> bool {
+        self.catalog.guard.as_ref().is_some_and(|guard| !guard.has_barrier && !guard.policy.conditions.is_empty())
+    }
+
+    /// A viewer is told only of errors that arise behind barriers.
+    async fn run_guarded(&self, sql: &str, request: &Request) -> Result<(SchemaRef, BatchStream)> {
+        let Some(guard) = self.catalog.guard.as_ref().filter(|_| self.lacks_barrier()) else {
+            return self.run(sql, request).await;
+        };
+        if let Ok((schema, mut stream)) = self.run(sql, request).await
+            && let Ok(first) = stream.try_next().await
+        {
+            return Ok((schema, futures::stream::iter(first.map(Ok)).chain(stream).boxed()));
+        }
+        let barred = match self.barred.get() {
+            Some(barred) => barred,
+            None => self
+                .guarded(Guard { has_barrier: true, ..guard.clone() })
+                .map(|made| self.barred.get_or_init(|| made))
+                .map_err(external)?,
+        };
+        barred.run(sql, request).await
+    }
+
     /// Runs one statement. The result keeps the session, and so its version, until it is dropped.
     pub async fn query(self: &Arc<Self>, sql: &str, request: &Request) -> Result<Batches, Error> {
-        let (schema, stream) = self.run(sql, request).await.map_err(from_datafusion)?;
-        let pinned = Arc::clone(self);
-        Ok(Batches { schema, stream: stream.map_err(from_datafusion).inspect(move |_| _ = &pinned).boxed() })
+        let (is_guarded, pinned) = (self.catalog.guard.is_some(), Arc::clone(self));
+        let told =
+            move |error| if is_guarded { security::masked(from_datafusion(error)) } else { from_datafusion(error) };
+        let (schema, stream) = self.run_guarded(sql, request).await.map_err(told)?;
+        Ok(Batches { schema, stream: stream.map_err(told).inspect(move |_| _ = &pinned).boxed() })
     }
 }
 

@@ -35,7 +35,13 @@ KINDS = {
     "big": [3, -(2**63), 2**63 - 1, 0, None],
     "single": [1.5, -inf, nan, -0.25, None],
     "wide": [0.1, nan, inf, 1e-300, None],
-    "exact": [Decimal("12345.67800000"), Decimal("-1E-8"), Decimal("999999999999.99999999"), Decimal("0E-8"), None],
+    "exact": [
+        Decimal("12345.67800000"),
+        Decimal("-1E-8"),
+        Decimal("999999999999.99999999"),
+        Decimal("0E-8"),
+        None,
+    ],
     "label": ["plain", "", 'it\'s "Grüße", 日本 \\ 🌊', "NULL", None],
     "bytes": [b"\x01\x02", b"", b"\x00\xff\\'", b"\x00", None],
     "day": [date(2024, 2, 29), date.min, date.max, date(1969, 12, 31), None],
@@ -55,9 +61,21 @@ KINDS = {
         None,
     ],
     # The drivers count a year as 365 days and a month as 30.
-    "span": [timedelta(days=1, seconds=7384), -timedelta(days=3, seconds=1.5), timedelta(days=425), timedelta(), None],
+    "span": [
+        timedelta(days=1, seconds=7384),
+        -timedelta(days=3, seconds=1.5),
+        timedelta(days=425),
+        timedelta(),
+        None,
+    ],
     "numbers": [[1, 2, 3], [], [-1, None, 2**31 - 1], [None], None],
-    "words": [["a", "b"], [], ["a,b", None, "NULL", "", 'say "hi"', "back\\slash", "{é}"], [None], None],
+    "words": [
+        ["a", "b"],
+        [],
+        ["a,b", None, "NULL", "", 'say "hi"', "back\\slash", "{é}"],
+        [None],
+        None,
+    ],
 }
 
 
@@ -116,5 +134,9 @@ def run(namespace, *variants):
                 print(f"ok {name}", flush=True)
             except Exception:  # noqa: BLE001
                 failed = True
-                print(f"FAILED {name}\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+                print(
+                    f"FAILED {name}\n{traceback.format_exc()}",
+                    file=sys.stderr,
+                    flush=True,
+                )
     sys.exit(int(failed))

@@ -30,7 +30,9 @@ FLAGS = [
     "--disable-sync",
 ]
 # The wrong password and the wrong SQL, which Chromium logs as failed requests.
-EXPECTED_ERRORS = re.compile(r"/api/login - .* status of 401|/api/models/shop/query - .* status of 400")
+EXPECTED_ERRORS = re.compile(
+    r"/api/login - .* status of 401|/api/models/shop/query - .* status of 400"
+)
 
 
 def program(name):
@@ -46,7 +48,9 @@ def start_browser(profile):
         options.add_argument("--no-sandbox")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     # Given the driver's path, Selenium downloads nothing.
-    driver = webdriver.Chrome(options=options, service=webdriver.ChromeService(program("chromedriver")))
+    driver = webdriver.Chrome(
+        options=options, service=webdriver.ChromeService(program("chromedriver"))
+    )
     viewport = {"width": 1280, "height": 800, "deviceScaleFactor": 1, "mobile": False}
     driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", viewport)
     return driver
@@ -61,14 +65,23 @@ class Page:
         return self.driver.find_elements(By.CSS_SELECTOR, selector)
 
     def until(self, condition, what):
-        wait = WebDriverWait(self.driver, WAIT_SECONDS, 0.1, [StaleElementReferenceException])
+        wait = WebDriverWait(
+            self.driver, WAIT_SECONDS, 0.1, [StaleElementReferenceException]
+        )
         return wait.until(lambda _: condition(), f"waited in vain for {what}")
 
     def find(self, selector, text=None):
         """Waits for an element that matches `selector` and, if `text` is given, holds exactly that."""
 
         def first():
-            return next((e for e in self.all(selector) if text in (None, e.get_property("textContent"))), None)
+            return next(
+                (
+                    e
+                    for e in self.all(selector)
+                    if text in (None, e.get_property("textContent"))
+                ),
+                None,
+            )
 
         return self.until(first, f"{selector} {text or ''}")
 
@@ -91,7 +104,9 @@ class Page:
         if self.screenshots:
             self.screenshots.mkdir(parents=True, exist_ok=True)
             # Where the last click left the pointer, it would highlight a row.
-            self.driver.execute_cdp_cmd("Input.dispatchMouseEvent", {"type": "mouseMoved", "x": 0, "y": 0})
+            self.driver.execute_cdp_cmd(
+                "Input.dispatchMouseEvent", {"type": "mouseMoved", "x": 0, "y": 0}
+            )
             self.driver.save_screenshot(self.screenshots / f"{name}.png")
 
 
@@ -117,7 +132,9 @@ def check_timeline(page):
     archive = page.find(".timeline[data-key=sales] .partition.archive")
     imported = page.find(".timeline[data-key=sales] .partition.import")
     assert archive.rect["x"] < imported.rect["x"]
-    assert archive.value_of_css_property("background-color") != imported.value_of_css_property("background-color")
+    assert archive.value_of_css_property(
+        "background-color"
+    ) != imported.value_of_css_property("background-color")
     assert "(archive)" in archive.get_attribute("title")
     page.find(".timeline .name", MARKUP_TABLE)
     page.assert_no_markup()
@@ -126,7 +143,10 @@ def check_timeline(page):
 
 def check_graph(page):
     page.open_tab("Graph")
-    sales, daily = page.find(".node[data-key='table:sales']"), page.find(".node[data-key='derived:daily']")
+    sales, daily = (
+        page.find(".node[data-key='table:sales']"),
+        page.find(".node[data-key='derived:daily']"),
+    )
     assert sales.rect["x"] < daily.rect["x"]
     page.find(".node title", f"table {MARKUP_TABLE}")
     page.assert_no_markup()
@@ -179,13 +199,20 @@ def check_logout(page):
 
 
 def check_console(page):
-    errors = [entry["message"] for entry in page.driver.get_log("browser") if entry["level"] == "SEVERE"]
+    errors = [
+        entry["message"]
+        for entry in page.driver.get_log("browser")
+        if entry["level"] == "SEVERE"
+    ]
     unexpected = [message for message in errors if not EXPECTED_ERRORS.search(message)]
     assert not unexpected, f"errors in the console: {unexpected}"
 
 
 def main(url, user, password, screenshots=None):
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile, start_browser(profile) as driver:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile,
+        start_browser(profile) as driver,
+    ):
         page = Page(driver, screenshots and Path(screenshots))
         try:
             driver.get(url)
@@ -199,7 +226,12 @@ def main(url, user, password, screenshots=None):
             # Last, as a poll that is under way may be refused once the token is given up.
             check_logout(page)
         except Exception:
-            print(page.find("body").text, *driver.get_log("browser"), sep="\n", file=sys.stderr)
+            print(
+                page.find("body").text,
+                *driver.get_log("browser"),
+                sep="\n",
+                file=sys.stderr,
+            )
             page.screenshot("failure")
             raise
 

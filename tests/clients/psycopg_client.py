@@ -40,9 +40,13 @@ def expect_every_type(binary):
         expect("names", [field.name for field in cursor.description], list(KINDS))
         types = "int4 bool int2 int4 int8 float4 float8 numeric(20,8) text bytea date time timestamp timestamptz"
         types += " interval int4[] text[]"
-        expect("types", " ".join(field.type_display for field in cursor.description), types)
+        expect(
+            "types", " ".join(field.type_display for field in cursor.description), types
+        )
         expect("command tag", cursor.statusmessage, "SELECT 5")
-        for (name, expected), actual in zip(KINDS.items(), zip(*cursor.fetchall(), strict=True), strict=True):
+        for (name, expected), actual in zip(
+            KINDS.items(), zip(*cursor.fetchall(), strict=True), strict=True
+        ):
             expect(name, list(actual), expected)
         expect("sales", connection.execute(ALL_SALES, binary=binary).fetchall(), SALES)
 
@@ -65,9 +69,15 @@ def expect_every_parameter(placeholder):
                 if (name == "span" and value == values[2]) or value in ([], [None]):
                     continue
                 matches = zip(KINDS["id"], values, strict=True)
-                expected = [key for key, other in matches if value is not None and common.same(other, value)]
+                expected = [
+                    key
+                    for key, other in matches
+                    if value is not None and common.same(other, value)
+                ]
                 sql = f"SELECT id FROM kinds WHERE {name} = {placeholder}{cast} ORDER BY id"
-                expect(f"{sql} with {value!r}", column(connection, sql, [value]), expected)
+                expect(
+                    f"{sql} with {value!r}", column(connection, sql, [value]), expected
+                )
 
 
 def check_text_parameters():
@@ -81,33 +91,60 @@ def check_binary_parameters():
 def check_parameters_in_other_places():
     with connect() as connection:
         for sql, parameters, expected in [
-            ("SELECT id FROM kinds WHERE id = ANY(%s) ORDER BY id", [[1, 3, 99]], [1, 3]),
+            (
+                "SELECT id FROM kinds WHERE id = ANY(%s) ORDER BY id",
+                [[1, 3, 99]],
+                [1, 3],
+            ),
             ("SELECT id FROM kinds WHERE id = ANY(%s) ORDER BY id", [[]], []),
-            ("SELECT id FROM kinds WHERE label = ANY(%s) ORDER BY id", [["plain", "NULL", None]], [1, 4]),
+            (
+                "SELECT id FROM kinds WHERE label = ANY(%s) ORDER BY id",
+                [["plain", "NULL", None]],
+                [1, 4],
+            ),
             ("SELECT id FROM kinds ORDER BY id LIMIT %s OFFSET %s", [2, 1], [2, 3]),
             ("SELECT id FROM kinds WHERE whole IS NOT DISTINCT FROM %s", [None], [5]),
             ("SELECT id FROM kinds WHERE label LIKE %s", ["pl%"], [1]),
             # A string is sent without a type, and takes that of the column.
-            ("SELECT id FROM kinds WHERE day = %s AND whole = %s", ["2024-02-29", "2"], [1]),
+            (
+                "SELECT id FROM kinds WHERE day = %s AND whole = %s",
+                ["2024-02-29", "2"],
+                [1],
+            ),
             ("SELECT id FROM kinds WHERE instant = %s", ["2024-07-01 12:00"], [1]),
-            ("SELECT id FROM kinds WHERE id = %(n)s OR whole = %(n)s ORDER BY id", {"n": 2}, [1, 2]),
+            (
+                "SELECT id FROM kinds WHERE id = %(n)s OR whole = %(n)s ORDER BY id",
+                {"n": 2},
+                [1, 2],
+            ),
             ("SELECT %s AS x", ["it's $1"], ["it's $1"]),
             ("SELECT %s::integer AS x", [None], [None]),
             ("SELECT %s::numeric(12,2) AS x", [Decimal("-1.5")], [Decimal("-1.50")]),
             (
                 "SELECT count(*) FROM sales WHERE day BETWEEN %s AND %s AND amount > %s",
                 [date(2024, 3, 1), date(2024, 3, 31), Decimal("49.995")],
-                [sum(day.month == 3 and amount >= 50 for _, _, day, amount, _ in SALES)],
+                [
+                    sum(
+                        day.month == 3 and amount >= 50
+                        for _, _, day, amount, _ in SALES
+                    )
+                ],
             ),
         ]:
-            expect(f"{sql} with {parameters}", column(connection, sql, parameters), expected)
+            expect(
+                f"{sql} with {parameters}",
+                column(connection, sql, parameters),
+                expected,
+            )
 
 
 def check_prepared_statement():
     with connect() as connection:
         for order in range(1, 11):
             sql = "SELECT * FROM sales WHERE order_id = %s ORDER BY line_no"
-            rows = connection.execute(sql, [order], prepare=True, binary=order > 5).fetchall()
+            rows = connection.execute(
+                sql, [order], prepare=True, binary=order > 5
+            ).fetchall()
             expect(f"run {order}", rows, [row for row in SALES if row[0] == order])
 
 
@@ -154,7 +191,9 @@ def check_time_zone_of_one_connection():
     def expect_zone(connection, zone, instant, day):
         expect("SHOW", column(connection, "SHOW TIME ZONE"), [zone])
         expect("reported zone", connection.info.parameter_status("TimeZone"), zone)
-        cursor = connection.execute("SELECT instant, instant::date AS day FROM kinds WHERE id = 2")
+        cursor = connection.execute(
+            "SELECT instant, instant::date AS day FROM kinds WHERE id = 2"
+        )
         expect(f"text in {zone}", cursor.pgresult.get_value(0, 0), instant)
         expect(f"date in {zone}", cursor.fetchone()[1], day)
 
@@ -162,7 +201,9 @@ def check_time_zone_of_one_connection():
     with connect() as changed, connect() as other:
         expect_zone(changed, *berlin)
         changed.execute("SET TIME ZONE 'America/New_York'")
-        expect_zone(changed, "America/New_York", b"1969-12-31 18:59:59.5-05", date(1969, 12, 31))
+        expect_zone(
+            changed, "America/New_York", b"1969-12-31 18:59:59.5-05", date(1969, 12, 31)
+        )
         expect_zone(other, *berlin)
         other.execute("SET TIME ZONE 'UTC'")
         changed.execute("DISCARD ALL")
@@ -209,7 +250,11 @@ def check_pipeline():
         sql = "SELECT amount FROM sales WHERE order_id = %s AND line_no = 1"
         with connection.pipeline():
             cursors = [connection.execute(sql, [order]) for order in range(1, 11)]
-        expect("answers", [cursor.fetchall() for cursor in cursors], [[(row[3],)] for row in SALES[:40:4]])
+        expect(
+            "answers",
+            [cursor.fetchall() for cursor in cursors],
+            [[(row[3],)] for row in SALES[:40:4]],
+        )
 
         with fails_with("42P01"), connection.pipeline():
             connection.execute("SELECT * FROM missing")
@@ -221,8 +266,15 @@ def check_named_cursor():
     with connect(autocommit=False) as connection:
         for binary in (False, True):
             with connection.cursor("reader", binary=binary) as cursor:
-                cursor.execute("SELECT * FROM sales WHERE order_id > %s ORDER BY order_id, line_no", [10])
-                expect("names", [field.name for field in cursor.description], common.SALES_COLUMNS)
+                cursor.execute(
+                    "SELECT * FROM sales WHERE order_id > %s ORDER BY order_id, line_no",
+                    [10],
+                )
+                expect(
+                    "names",
+                    [field.name for field in cursor.description],
+                    common.SALES_COLUMNS,
+                )
                 expect("first row", cursor.fetchone(), SALES[40])
                 expect("next rows", cursor.fetchmany(959), SALES[41:1000])
                 expect_usable(connection)

@@ -1,5 +1,7 @@
 //! A model in a temporary folder, with a clock that tests can move.
 
+mod mariadb;
+mod objects;
 mod postgres;
 mod proxy;
 mod served;
@@ -13,6 +15,8 @@ use chrono::{DateTime, NaiveDate, TimeDelta, Utc};
 use tidemill::blocking::{Model, Store};
 use tidemill::{Load, QueryOptions, RefreshOptions, Result, StoreOptions, TableReport};
 
+pub use self::mariadb::{Mariadb, feed, free_port};
+pub use self::objects::Listening;
 pub use self::postgres::{Database, Session, server};
 pub use self::proxy::{Fault, Proxy};
 pub use self::served::{ADMIN_PASSWORD, Served, python};
@@ -253,6 +257,15 @@ impl Project {
         files.sort_by_cached_key(|file| std::cmp::Reverse(file.metadata().map_or(0, |found| found.len())));
         files
     }
+}
+
+/// Gives what the command printed.
+#[track_caller]
+pub fn assert_succeeds(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let [printed, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    assert!(output.status.success(), "{printed}{errors}");
+    printed
 }
 
 pub fn names(names: &str) -> Vec<String> {

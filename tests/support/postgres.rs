@@ -47,7 +47,7 @@ fn programs() -> PathBuf {
 
 pub fn server() -> &'static Server {
     static SERVER: LazyLock<Server> = LazyLock::new(|| {
-        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let port = super::free_port();
         let (folder, mut command) = (tempfile::tempdir().unwrap().keep(), Command::new("sh"));
         // initdb refuses root.
         if folder.metadata().unwrap().uid() == 0 {

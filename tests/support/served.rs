@@ -13,6 +13,7 @@ pub const ADMIN_PASSWORD: &str = "open sesame";
 
 pub struct Served {
     pub pg_port: u16,
+    pub flight_port: u16,
     pub http_port: u16,
     pub process: Child,
     log: Arc<Mutex<String>>,
@@ -32,7 +33,11 @@ impl Served {
     }
 
     pub fn spawn(command: &mut Command) -> Self {
-        let mut process = command.args(["--pg-port", "0", "--http-port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
+        let mut process = command
+            .args(["--pg-port", "0", "--flight-port", "0", "--http-port", "0"])
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         let (mut lines, mut log, mut ports) =
             (BufReader::new(process.stderr.take().unwrap()).lines(), String::new(), Vec::new());
         while !log.contains("listening on http") {
@@ -47,7 +52,7 @@ impl Served {
             lines.map_while(Result::ok).for_each(|line| *written.lock().unwrap() += &(line + "\n"))
         });
         let client = Client::builder().no_proxy().timeout(std::time::Duration::from_secs(120)).build().unwrap();
-        Self { pg_port: ports[0], http_port: ports[ports.len() - 1], process, log, client }
+        Self { pg_port: ports[0], flight_port: ports[1], http_port: ports[2], process, log, client }
     }
 
     pub fn log(&self) -> String {
@@ -95,13 +100,7 @@ impl Served {
 
     #[track_caller]
     pub fn assert_passes(&self, command: &mut Command) {
-        let output = self.connected(command).output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
-        assert!(
-            output.status.success(),
-            "{}{}",
-            String::from_utf8_lossy(&output.stdout),
-            String::from_utf8_lossy(&output.stderr)
-        );
+        super::assert_succeeds(self.connected(command));
     }
 }
 

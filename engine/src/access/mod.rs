@@ -54,6 +54,10 @@ pub struct User {
     pub email: Option<String>,
     /// By model, or [`EVERY_MODEL`].
     pub rights: BTreeMap<String, Right>,
+    /// The most queries at once. By default, 256.
+    pub max_queries: Option<usize>,
+    /// The most memory for their queries together. By default, all that the server has for queries.
+    pub max_memory_bytes: Option<usize>,
     verifier: Option<Verifier>,
     /// Tells this user from a removed one of the same name.
     id: String,

@@ -2,10 +2,13 @@
 //!
 //! A lasting token is random, and the store keeps its hash. A short-lived one is signed, and nothing keeps it.
 
+use std::collections::BTreeMap;
+
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use chrono::{DateTime, TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
+use tidemill_model::roles::Viewer;
 use tidemill_model::{Error, ErrorKind, Result};
 
 use super::password::{hashed, same, signed};
@@ -19,12 +22,27 @@ pub struct Identity {
     user: String,
     user_id: String,
     expires_at: Option<DateTime<Utc>>,
+    /// Those of its lasting token.
+    attributes: BTreeMap<String, String>,
+    /// For a token that the user has issued: the one model that it may query, and as whom.
+    pub(crate) scope: Option<(String, Viewer)>,
 }
 
 impl Identity {
-    /// The user's name.
+    /// The user's name. For a token that an application has issued, it is that application's.
     pub fn name(&self) -> &str {
         &self.user
+    }
+
+    /// Whom a model's roles take this for.
+    pub fn viewer(&self) -> Viewer {
+        let own = || Viewer { name: self.user.clone(), role: None, attributes: self.attributes.clone() };
+        self.scope.as_ref().map_or_else(own, |(_, viewer)| viewer.clone())
+    }
+
+    /// Whom limits are counted for: the user, or one of an application's viewers.
+    pub fn payer(&self) -> (String, Option<Viewer>) {
+        (self.user.clone(), self.scope.as_ref().map(|(_, viewer)| viewer.clone()))
     }
 
     /// When its token ends, if it does.
@@ -41,6 +59,8 @@ pub struct Token {
     pub name: String,
     /// Whose rights it has.
     pub user: String,
+    /// What roles' filters get from `attribute('NAME')`.
+    pub attributes: BTreeMap<String, String>,
     /// When it was made.
     pub created_at: DateTime<Utc>,
     /// When it ends, if it does.
@@ -60,7 +80,13 @@ fn refused(what: &str) -> Error {
 
 impl Ledger {
     fn identity(&self, name: &str, expires_at: Option<DateTime<Utc>>) -> Option<Identity> {
-        self.users.get(name).map(|user| Identity { user: name.to_owned(), user_id: user.id.clone(), expires_at })
+        self.users.get(name).map(|user| Identity {
+            user: name.to_owned(),
+            user_id: user.id.clone(),
+            expires_at,
+            attributes: BTreeMap::new(),
+            scope: None,
+        })
     }
 
     /// A new password ends the tokens that were signed under the old one.
@@ -111,7 +137,7 @@ impl Accounts {
         let ledger = self.ledger()?;
         let lasting = || {
             let token = ledger.tokens.get(&BASE64.encode(hashed(text.as_bytes())))?;
-            ledger.identity(&token.user, token.expires_at)
+            Some(Identity { attributes: token.attributes.clone(), ..ledger.identity(&token.user, token.expires_at)? })
         };
         let short_lived = || {
             let (claims, signature) = text.split_once('.')?;
@@ -150,11 +176,18 @@ impl Accounts {
     }
 
     /// Makes a lasting token with the rights of `user`. Its text is given only this once.
-    pub fn create_token(&self, name: &str, user: &str, lifetime: Option<TimeDelta>) -> Result<String> {
+    pub fn create_token(
+        &self,
+        name: &str,
+        user: &str,
+        lifetime: Option<TimeDelta>,
+        attributes: BTreeMap<String, String>,
+    ) -> Result<String> {
         let (text, created_at) = (format!("{LASTING}{}", random_text()?), self.now());
         let token = Token {
             name: name.to_owned(),
             user: user.to_owned(),
+            attributes,
             created_at,
             expires_at: lifetime.map(|time| created_at + time),
         };

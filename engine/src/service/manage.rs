@@ -36,6 +36,7 @@ pub struct ModelStatus {
     pub checked_out_by: Option<String>,
     pub deleted: bool,
     pub loaded: bool,
+    pub restricted: bool,
     pub rows: u64,
     pub bytes: u64,
 }
@@ -89,7 +90,9 @@ pub struct ServiceStatus {
 }
 
 impl Node {
-    fn status_of(&self, entry: &Entry, right: Right) -> Result<ModelStatus> {
+    fn status_of(&self, entry: &Entry, identity: &Identity, right: Right) -> Result<ModelStatus> {
+        self.require_role(identity, &entry.model)?;
+        let restricted = !self.sees_all(identity, &entry.model.name)?;
         let (name, files) = (&entry.model.name, self.store.files_of(&entry.model.name));
         let (state, refreshed_at) = (files.state()?, files.refreshed_at());
         Ok(ModelStatus {
@@ -105,13 +108,14 @@ impl Node {
             checked_out_by: state.checked_out.map(|act| act.by),
             deleted: state.deleted.is_some(),
             loaded: self.cache.is_loaded(name),
-            rows: entry.rows,
-            bytes: entry.bytes,
+            restricted,
+            rows: if restricted { 0 } else { entry.rows },
+            bytes: if restricted { 0 } else { entry.bytes },
         })
     }
 
     fn is_admin(&self, identity: &Identity) -> Result<bool> {
-        Ok(self.accounts.ledger()?.user_of(identity, self.now())?.is_admin)
+        Ok(self.accounts.ledger()?.user_of(identity, self.now())?.is_admin && identity.scope.is_none())
     }
 
     fn require_admin(&self, identity: &Identity) -> Result<()> {
@@ -151,7 +155,7 @@ impl Service {
                 node.right(identity, &name)?.and_then(|right| Some((right, node.directory.last_known(&name)?)))
             {
                 models.extend(
-                    node.status_of(&entry, right)
+                    node.status_of(&entry, identity, right)
                         .ok()
                         .filter(|status| !status.deleted || right == Right::Administrator),
                 );
@@ -173,7 +177,7 @@ impl Service {
     pub fn model(&self, identity: &Identity, model: &str) -> Result<ModelDetails> {
         let (node, (right, version)) = (&self.node, self.published(identity, model)?);
         let (manifest, entry) = (&version.manifest, node.directory.entry(model)?.ok_or_else(|| no_such_model(model))?);
-        let status = node.status_of(&entry, right)?;
+        let status = node.status_of(&entry, identity, right)?;
         let fires = status.paused.is_none() && !status.deleted && node.accounts.ledger()?.schedules_enabled;
         let table = |dependency: Dependency| {
             let stored = manifest.tables.get(&dependency.part.name).filter(|_| dependency.part.kind.is_table());
@@ -193,7 +197,11 @@ impl Service {
                 .filter(|_| fires && schedule.is_enabled()),
             run_as: schedule.run_as.clone(),
         });
-        let tables = dependencies::of(&manifest.model)?.into_iter().map(table).collect();
+        let is_shown = !status.restricted;
+        let (tables, schedules) = (
+            dependencies::of(&manifest.model)?.into_iter().filter(|_| is_shown).map(table).collect(),
+            schedules.filter(|_| is_shown),
+        );
         Ok(ModelDetails {
             status,
             time_zone: manifest.model.time_zone.name().to_owned(),
@@ -204,6 +212,7 @@ impl Service {
 
     /// The rows of a model's `system.partitions`. This does not load it.
     pub fn partitions(&self, identity: &Identity, model: &str) -> Result<RecordBatch> {
+        self.node.require_all(identity, model)?;
         let version = self.published(identity, model)?.1;
         tidemill_sql::system::partitions(Some(&version), version.manifest.model.time_zone)
     }
@@ -211,9 +220,9 @@ impl Service {
     /// The newest `limit` runs of one model, or of all that the caller may read; newest first.
     pub fn history(&self, identity: &Identity, model: Option<&str>, limit: usize) -> Result<Vec<Run>> {
         let (node, mut runs) = (&self.node, Vec::new());
-        model.map(|model| node.require(identity, model, Right::Reader)).transpose()?;
+        model.map(|model| node.require_all(identity, model)).transpose()?;
         for name in model.map_or_else(|| node.store.names(), |model| Ok(vec![model.to_owned()]))? {
-            if node.right(identity, &name)?.is_some() {
+            if node.sees_all(identity, &name)? {
                 runs.extend(node.store.files_of(&name).history(limit)?.into_iter().rev());
                 runs.sort_by_key(|run| std::cmp::Reverse(model.is_none().then_some(run.started_at)));
                 runs.truncate(limit);
@@ -224,7 +233,7 @@ impl Service {
 
     /// One run, as far as it has come.
     pub fn run(&self, identity: &Identity, model: &str, id: u64) -> Result<Run> {
-        self.node.require(identity, model, Right::Reader)?;
+        self.node.require_all(identity, model)?;
         self.node
             .store
             .files_of(model)

@@ -8,6 +8,7 @@ mod notices;
 mod queries;
 mod queue;
 mod scheduler;
+mod viewers;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -96,6 +97,7 @@ struct Node {
     scheduler: Scheduler,
     usage: Arc<UsageLog>,
     counters: Counters,
+    spending: viewers::Spending,
     memory_bytes: usize,
     /// What a job's threads get of the cores.
     share: Option<Share>,
@@ -130,6 +132,7 @@ impl Service {
                 .or((options.mode == Mode::Both && !options.equal_priority && cfg!(target_os = "linux"))
                     .then_some(Share::Spare)),
             counters: Counters::default(),
+            spending: Default::default(),
             scheduler,
             usage,
             memory_bytes,
@@ -176,7 +179,11 @@ impl Node {
     }
 
     fn right(&self, identity: &Identity, model: &str) -> Result<Option<Right>> {
-        Ok(self.accounts.ledger()?.user_of(identity, self.now())?.right(model))
+        let right = self.accounts.ledger()?.user_of(identity, self.now())?.right(model);
+        Ok(match &identity.scope {
+            Some((own, _)) => right.min(Some(Right::Reader)).filter(|_| own == model),
+            None => right,
+        })
     }
 
     /// A user without any right is not told that the model exists.
@@ -199,7 +206,7 @@ impl Node {
         let entry = self.directory.entry(model)?.ok_or_else(|| no_such_model(model))?;
         match self.store.files_of(model).state()?.deleted {
             Some(act) => Err(Error::new(ErrorKind::NotFound, format!("the model `{model}` was deleted by {}", act.by))),
-            None => Ok(entry),
+            None => self.require_role(identity, &entry.model).map(|()| entry),
         }
     }
 

@@ -110,11 +110,12 @@ impl Asker {
 
 impl Caller for Asker {
     fn name(&self) -> &str {
-        self.identity.name()
+        // An application's viewers do not see each other's usage.
+        if self.identity.scope.is_some() { "" } else { self.identity.name() }
     }
 
     fn may_read(&self, model: &str) -> bool {
-        self.right(model).is_some()
+        self.node.sees_all(&self.identity, model).unwrap_or(false)
     }
 
     fn administers(&self, model: &str) -> bool {
@@ -135,7 +136,8 @@ impl Node {
                 "another definition has been published since the transaction began; begin again",
             ));
         }
-        let model = lease.model.at(pinned.map_or(Edition::Published, |pinned| Edition::Version(pinned.number)));
+        let mut model = lease.model.at(pinned.map_or(Edition::Published, |pinned| Edition::Version(pinned.number)));
+        model.viewer = self.viewer(&asked.identity, &asked.model)?.map(Arc::new);
         let zone = asked.zone.filter(|zone| *zone != entry.model.time_zone);
         let session = model.session(zone)?;
         match asked.pinned.as_ref().map(|pinned| pinned.0.manifest.number) {
@@ -190,12 +192,14 @@ impl Service {
         let (node, asked, sql) = (Arc::clone(&self.node), asked.clone(), sql.to_owned());
         let query = async move {
             let (session, lease) = node.session(&asked).await?;
-            let mut meter = Meter::start(&node, &asked)?;
+            let (mut meter, (seat, allowance)) = (Meter::start(&node, &asked)?, node.seat(&asked.identity)?);
             let caller = Asker { node: Arc::clone(&node), identity: asked.identity, rights: Default::default() };
-            let request = Request { options: asked.options, now: node.now(), caller: Some(Arc::new(caller)) };
+            let request =
+                Request { options: asked.options, now: node.now(), caller: Some(Arc::new(caller)), allowance };
             let Batches { schema, mut stream } = session.query(&sql, &request).await?;
             let stream = futures::stream::poll_fn(move |context| {
-                let (next, (meter, _)) = (std::task::ready!(stream.poll_next_unpin(context)), (&mut meter, &lease));
+                let (next, (meter, ..)) =
+                    (std::task::ready!(stream.poll_next_unpin(context)), (&mut meter, &lease, &seat));
                 *meter.usage.rows.get_or_insert(0) +=
                     next.iter().flatten().map(|batch| batch.num_rows() as u64).sum::<u64>();
                 meter.usage.succeeded = next.is_none();
@@ -216,6 +220,11 @@ impl Service {
     pub async fn parameter_types(&self, asked: &Asked, sql: &str) -> Result<HashMap<String, Option<DataType>>> {
         let sql = sql.to_owned();
         self.with_session(asked, |session| async move { session.parameter_types(&sql).await }).await
+    }
+
+    /// The names and descriptions of the measures that the user can query.
+    pub async fn measures(&self, asked: &Asked) -> Result<Vec<(String, Option<String>)>> {
+        self.with_session(asked, |session| async move { Ok(session.measures().await) }).await
     }
 
     /// The tables and views that the user can query, with their columns.

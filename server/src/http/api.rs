@@ -9,14 +9,16 @@ use axum::{Extension, Json};
 use chrono::TimeDelta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use tidemill::service::JobRequest;
+use tidemill::service::{Asked, JobRequest};
 use tidemill::{Error, FileFormat, ResultWriter, Switch};
 
 use super::{Answer, Api, Caller, Peer, Refusal, authorization, body_of, json_of};
+use crate::door::LOGIN_LASTS;
 
-const LOGIN_LASTS: TimeDelta = TimeDelta::hours(12);
 const SMALL_BYTES_MAX: usize = 64 << 10;
 const MODEL_BYTES_MAX: usize = 2 << 20;
+const TOKEN_BYTES_MAX: usize = 4 << 10;
+const TOKEN_SECONDS: u32 = 900;
 const RUNS_MAX: usize = 1000;
 
 fn answer(outcome: tidemill::Result<impl Serialize>) -> Answer {
@@ -54,6 +56,42 @@ pub async fn log_in(State(api): State<Arc<Api>>, Extension(peer): Extension<Peer
     );
     let identity = api.door.log_in(peer.address, user, || accounts.log_in(user, password))?;
     answer(accounts.sign(&identity, LOGIN_LASTS).map(|token| json!({ "token": token })))
+}
+
+pub async fn issue(Caller { service, identity }: Caller, Path(model): Path<String>, request: Request) -> Answer {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Wanted {
+        role: String,
+        #[serde(default)]
+        name: String,
+        #[serde(default)]
+        attributes: Map<String, Value>,
+        seconds: Option<u32>,
+    }
+    let Wanted { role, name, attributes, seconds } = json_of(request, TOKEN_BYTES_MAX).await?;
+    let text = |(name, value): (String, Value)| (name, value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+    let attributes = attributes.into_iter().filter(|(_, value)| !value.is_null()).map(text).collect();
+    let (viewer, seconds) = (tidemill::Viewer { name, role: Some(role), attributes }, seconds.unwrap_or(TOKEN_SECONDS));
+    let token = service.issue(&identity, &model, viewer, TimeDelta::seconds(seconds.into()));
+    answer(token.map(|token| json!({ "token": token, "seconds": seconds })))
+}
+
+/// What a question can name.
+pub async fn fields(Caller { service, identity }: Caller, Path(model): Path<String>) -> Answer {
+    let asked = Asked::new(&identity, &model);
+    let table = |table: tidemill::Listed| {
+        let columns = Vec::from_iter(table.columns.fields().iter().map(|field| super::query::described(field)));
+        json!({ "name": table.name, "is_view": table.view.is_some(), "columns": columns })
+    };
+    let tables =
+        Vec::from_iter(service.tables(&asked).await?.into_iter().filter(|table| table.schema == "public").map(table));
+    let measures = service
+        .measures(&asked)
+        .await?
+        .into_iter()
+        .map(|(name, description)| json!({ "name": name, "description": description }));
+    answer(Ok(json!({ "tables": tables, "measures": Vec::from_iter(measures) })))
 }
 
 pub async fn log_out(Caller { service, .. }: Caller, headers: HeaderMap) -> Answer {

@@ -7,9 +7,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{DefaultBodyLimit, FromRequestParts, Request};
+use axum::extract::{DefaultBodyLimit, FromRequestParts, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderValue, StatusCode, header};
+use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post, put};
@@ -38,7 +38,7 @@ const FILES: &[(&str, &str)] = &embedded!(
 
 pub struct Api {
     door: Arc<Door>,
-    requests: Rate<String>,
+    requests: Rate<(String, Option<tidemill::Viewer>)>,
 }
 
 /// An error as the API answers it.
@@ -90,7 +90,7 @@ impl FromRequestParts<Arc<Api>> for Caller {
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Answer<Self> {
         let peer = parts.extensions.get::<Peer>().ok_or_else(|| Error::bug("a request has no peer"))?;
         let identity = api.door.authorize(peer.address, authorization(&parts.headers))?;
-        let user = identity.name().to_owned();
+        let user = identity.payer();
         if !api.requests.allows(&user) {
             return Err(Error::new(
                 ErrorKind::Busy,
@@ -160,6 +160,30 @@ async fn framed(Extension(peer): Extension<Peer>, request: Request, next: Next) 
     response
 }
 
+/// Lets the pages of the listed origins read answers. No cookie is ever used, so they must bring a token.
+async fn across_origins(State(door): State<Arc<Door>>, request: Request, next: Next) -> Response {
+    let is_listed = |origin: &&HeaderValue| {
+        door.options.cors_origins.iter().any(|own| own.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
+    };
+    let Some(origin) = request.headers().get(header::ORIGIN).filter(is_listed).cloned() else {
+        return next.run(request).await;
+    };
+    let mut response = if request.method() == Method::OPTIONS {
+        StatusCode::NO_CONTENT.into_response()
+    } else {
+        next.run(request).await
+    };
+    let headers = [
+        (header::VARY, "Origin"),
+        (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"),
+        (header::ACCESS_CONTROL_ALLOW_HEADERS, "Authorization, Content-Type"),
+        (header::ACCESS_CONTROL_MAX_AGE, "600"),
+    ];
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    response
+}
+
 pub fn routes(door: &Arc<Door>) -> Router {
     let model = Router::new()
         .route("/", get(api::model).put(api::publish).delete(api::delete))
@@ -167,6 +191,8 @@ pub fn routes(door: &Arc<Door>) -> Router {
         .route("/history", get(api::history))
         .route("/refresh", post(api::refresh))
         .route("/query", post(query::sql))
+        .route("/fields", get(api::fields))
+        .route("/tokens", post(api::issue))
         .route("/runs/{id}", get(api::run))
         .route("/runs/{id}/cancel", post(api::cancel))
         .route("/{switch}", post(api::switch));
@@ -194,7 +220,11 @@ pub fn routes(door: &Arc<Door>) -> Router {
     }
     let requests = Rate::new(REQUESTS_A_SECOND_MAX, Duration::from_secs(1) / REQUESTS_A_SECOND_MAX);
     let api = Arc::new(Api { door: Arc::clone(door), requests });
-    routes.layer(DefaultBodyLimit::max(REQUEST_BYTES_MAX)).layer(middleware::from_fn(framed)).with_state(api)
+    routes
+        .layer(DefaultBodyLimit::max(REQUEST_BYTES_MAX))
+        .layer(middleware::from_fn(framed))
+        .layer(middleware::from_fn_with_state(Arc::clone(door), across_origins))
+        .with_state(api)
 }
 
 pub async fn serve(door: Arc<Door>, routes: Router, Guest { socket, address, is_excess }: Guest) {

@@ -16,10 +16,11 @@ use serde_json::value::RawValue;
 use tidemill::service::Asked;
 use tidemill::{Error, ErrorKind, FileFormat, Parameter, Result, ResultWriter, Rows};
 use tidemill_storage::values::column_type;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::{Answer, Api, Caller, json_of};
 use crate::limits::REQUEST_BYTES_MAX;
+use crate::relay::{before, relayed};
 
 const WHOLE_BYTES_MAX: usize = 1 << 20;
 const GRID_ROWS_MAX: usize = 10_000;
@@ -37,7 +38,8 @@ enum Format {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Question {
-    sql: String,
+    sql: Option<String>,
+    question: Option<tidemill::Question>,
     #[serde(default)]
     parameters: Vec<Box<RawValue>>,
     #[serde(default)]
@@ -47,23 +49,13 @@ struct Question {
     timeout_seconds: Option<f64>,
 }
 
-async fn before<T>(deadline: Instant, work: impl Future<Output = Result<T>>) -> Result<T> {
-    timeout_at(deadline, work)
-        .await
-        .unwrap_or_else(|_| Err(Error::new(ErrorKind::Cancelled, "the query ran past its timeout")))
+pub fn described(field: &arrow::datatypes::Field) -> serde_json::Value {
+    let kind = column_type(field.data_type()).map_or_else(|| field.data_type().to_string(), |kind| kind.to_string());
+    json!({ "name": field.name(), "type": kind, "is_number": field.data_type().is_numeric() })
 }
 
 async fn grid(mut rows: Rows, started: Instant) -> Result<serde_json::Value> {
-    let columns = rows
-        .schema()
-        .fields()
-        .iter()
-        .map(|field| {
-            let kind =
-                column_type(field.data_type()).map_or_else(|| field.data_type().to_string(), |kind| kind.to_string());
-            json!({ "name": field.name(), "type": kind, "is_number": field.data_type().is_numeric() })
-        })
-        .collect::<Vec<_>>();
+    let columns = Vec::from_iter(rows.schema().fields().iter().map(|field| described(field)));
     let mut texts: Vec<Vec<Option<String>>> = Vec::new();
     while texts.len() <= GRID_ROWS_MAX
         && let Some(batch) = rows.try_next().await?
@@ -120,20 +112,12 @@ async fn respond(rows: Rows, format: Format, started: Instant, deadline: Instant
     let writer = ResultWriter::new(Vec::new(), format, &rows.schema()).map_err(Error::bug)?;
     let body = match before(deadline, Writing { rows, writer }.next()).await? {
         (whole, None) => Body::from(whole),
-        (first, mut rest) => {
-            // A task of its own lets go of the model at the deadline, even if the client has stopped reading.
-            let (sender, mut receiver) = tokio::sync::mpsc::channel(1);
-            let task = tokio::spawn(before(deadline, async move {
-                while let Some(writing) = rest.take() {
-                    let bytes;
-                    (bytes, rest) = writing.next().await?;
-                    sender.send(bytes).await.map_err(Error::bug)?;
-                }
-                Ok(())
-            }));
-            let end = futures::stream::once(async { task.await.map_err(Error::bug)?.map(|()| Vec::new()) });
-            let middle = futures::stream::poll_fn(move |context| receiver.poll_recv(context));
-            Body::from_stream(futures::stream::iter([first]).chain(middle).map(Ok).chain(end))
+        (first, rest) => {
+            let rest = futures::stream::try_unfold(rest, |rest| async {
+                let Some(writing) = rest else { return Ok(None) };
+                writing.next().await.map(Some)
+            });
+            Body::from_stream(futures::stream::iter([Ok(first)]).chain(relayed(rest, deadline)))
         }
     };
     Ok(([(header::CONTENT_TYPE, kind)], body).into_response())
@@ -148,6 +132,11 @@ pub async fn sql(State(api): State<Arc<Api>>, caller: Caller, Path(model): Path<
     asked.options.no_cache = question.no_cache;
     let parameters =
         question.parameters.iter().map(|json| Parameter::from_json(json.get())).collect::<Result<Vec<_>>>()?;
-    let rows = before(deadline, caller.service.query(&asked, &tidemill::bind(&question.sql, &parameters)?)).await?;
+    let sql = match (&question.sql, &question.question) {
+        (Some(sql), None) => tidemill::bind(sql, &parameters)?,
+        (None, Some(measures)) => measures.sql()?,
+        _ => return Err(Error::model("give either `sql` or `question`").into()),
+    };
+    let rows = before(deadline, caller.service.query(&asked, &sql)).await?;
     respond(rows, question.format, started, deadline).await
 }

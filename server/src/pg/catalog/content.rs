@@ -4,6 +4,7 @@
 //! a boolean, `%` for a real, `[]` for an array or `<>` for a vector, and may have `=DEFAULT`. Arrays are kept as JSON.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::LazyLock;
 
 use rusqlite::limits::Limit;
@@ -166,7 +167,41 @@ impl Filling<'_> {
         self.database.execute("UPDATE pg_class SET relhasindex = 1 WHERE oid = ?", [oid]).map(|_| index)
     }
 
+    /// `oids` are those of `tables`, and `indexes` those of their unique columns.
+    fn references(
+        &mut self,
+        tables: &[Listed],
+        oids: &[u32],
+        mut indexes: HashMap<(u32, Vec<usize>), u32>,
+    ) -> Result<()> {
+        for (table, oid) in tables.iter().zip(oids) {
+            for key in &table.references {
+                let Some((other, other_oid)) = tables.iter().zip(oids).find(|(other, _)| other.name == key.table)
+                else {
+                    continue;
+                };
+                let index = match indexes.entry((*other_oid, key.to.clone())) {
+                    Entry::Occupied(known) => *known.get(),
+                    Entry::Vacant(place) => *place.insert(self.unique(*other_oid, other, &key.to)?),
+                };
+                let (own, to) = (names(table, &key.columns).join(", "), names(other, &key.to).join(", "));
+                let definition = format!("FOREIGN KEY ({own}) REFERENCES {}({to})", quote_ident(&other.name));
+                let constraint = self.object(&key.name, PUBLIC, Some(&definition), Vec::new())?;
+                let into = "pg_constraint (oid, conname, contype, conrelid, conindid, conkey, confrelid, confkey)";
+                self.insert(
+                    into,
+                    params![constraint, key.name, "f", oid, index, numbers(&key.columns), other_oid, numbers(&key.to)],
+                )?;
+                // psql looks for foreign keys only where there are triggers.
+                self.database
+                    .execute("UPDATE pg_class SET relhastriggers = 1 WHERE oid IN (?, ?)", [oid, other_oid])?;
+            }
+        }
+        Ok(())
+    }
+
     fn relations(&mut self, tables: &[Listed]) -> Result<()> {
+        let (mut oids, mut indexes) = (Vec::new(), HashMap::new());
         for table in tables {
             let (namespace, count) =
                 (if table.schema == "public" { PUBLIC } else { SYSTEM }, table.columns.fields().len());
@@ -188,10 +223,11 @@ impl Filling<'_> {
             )?;
             self.attributes(oid, table, 0..count)?;
             if !table.key.is_empty() {
-                self.unique(oid, table, &table.key)?;
+                indexes.insert((oid, table.key.clone()), self.unique(oid, table, &table.key)?);
             }
+            oids.push(oid);
         }
-        Ok(())
+        self.references(tables, &oids, indexes)
     }
 
     fn types(&self) -> Result<()> {
@@ -238,8 +274,9 @@ impl Content<'_> {
             script +=
                 &format!("CREATE TABLE pg_catalog.{name} ({});", columns.map(column).collect::<Vec<_>>().join(", "));
         }
-        script += "CREATE TABLE _objects (_oid INTEGER PRIMARY KEY, _name, _shown, _is_visible, _definition, _columns);
-            CREATE TABLE _session (_user, _database, _process);
+        // A row id would answer to `oid` in a function's argument.
+script += "CREATE TABLE _objects (_oid INTEGER PRIMARY KEY, _name, _shown, _is_visible, _definition, _columns) WITHOUT ROWID;
+            CREATE TABLE _session (_user PRIMARY KEY, _database, _process) WITHOUT ROWID;
             INSERT INTO pg_namespace (oid, nspname) VALUES (11, 'pg_catalog'), (2200, 'public'), (2201, 'system'), (13000, 'information_schema');
             INSERT INTO pg_am (oid, amname, amtype) VALUES (2, 'heap', 't'), (403, 'btree', 'i');
             INSERT INTO pg_tablespace (oid, spcname) VALUES (1663, 'pg_default');";

@@ -32,7 +32,8 @@ const TIME_MAX: Duration = Duration::from_secs(5);
 const RESULT_BYTES_MAX: usize = 64 << 20;
 
 pub struct Catalog {
-    version: u64,
+    /// The model's version, and whether the user sees all of it.
+    standing: (u64, bool),
     database: Arc<Mutex<rusqlite::Connection>>,
 }
 
@@ -180,8 +181,9 @@ fn run(database: &mut rusqlite::Connection, sql: &str, settings: &Values) -> Out
 impl Catalog {
     /// The `earlier` one, unless the model has a newer version.
     pub async fn current(earlier: Option<Self>, service: &Service, asked: &Asked, process_id: i32) -> Outcome<Self> {
-        let (_, version) = service.admit(&asked.identity, &asked.model)?;
-        if let Some(earlier) = earlier.filter(|earlier| earlier.version == version) {
+        let standing =
+            (service.admit(&asked.identity, &asked.model)?.1, service.sees_all(&asked.identity, &asked.model)?);
+        if let Some(earlier) = earlier.filter(|earlier| earlier.standing == standing) {
             return Ok(earlier);
         }
         let (tables, service, asked) = (service.tables(asked).await?, service.clone(), asked.clone());
@@ -194,7 +196,7 @@ impl Catalog {
                 tables: &tables,
                 process_id,
             };
-            Ok(Self { version, database: Arc::new(Mutex::new(content.build().map_err(failed)?)) })
+            Ok(Self { standing, database: Arc::new(Mutex::new(content.build().map_err(failed)?)) })
         };
         tokio::task::spawn_blocking(build).await.map_err(Error::bug)?
     }
