@@ -77,7 +77,9 @@ fn the_page_works_in_chromium() {
     let database = sales_database();
     database.run("UPDATE sales SET day = day + (current_date - DATE '2025-03-20')");
     let more = "[tables.daily]\nsql = 'SELECT day, sum(amount) AS amount FROM sales GROUP BY 1'
-        [tables.'<img src=x onerror=alert(1)>']\nsource = 'db'\nquery = 'SELECT 1 AS one'\n[schedules.hourly]\ncron = '0 * * * *'";
+        [tables.'<img src=x onerror=alert(1)>']\nsource = 'db'\nquery = 'SELECT 1 AS one'\n[schedules.hourly]\ncron = '0 * * * *'
+        [measures]\nrevenue = { table = 'sales', sql = 'sum(amount)' }\norders = { table = 'sales', sql = 'count(*)' }
+        [roles.latest]\nfilters.sales = 'id > 4440'";
     let project = Project::on(&database, &(windowed_sales("") + more));
     let served = Served::start(&project, "model.toml --equal-priority");
     served.assert_passes(python().args([

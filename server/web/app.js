@@ -3,6 +3,7 @@
 import * as api from "./api.js";
 import { el, patch } from "./dom.js";
 import { loginForm } from "./login.js";
+import { forgetQuestions } from "./measures.js";
 import { modelPage } from "./model.js";
 import { modelsPage } from "./models.js";
 import { poll } from "./poller.js";
@@ -47,6 +48,8 @@ function showLogin(message) {
   poller = null;
   // The next user must see nothing of this one's.
   for (const part of [side, header, content]) part.replaceChildren();
+  forgetQueries();
+  forgetQuestions();
   document.title = "Log in · tidemill";
   root.replaceChildren(loginForm(message, show));
   root.querySelector("input").focus();
@@ -55,7 +58,6 @@ function showLogin(message) {
 async function logOut() {
   poller?.stop();
   await api.logOut();
-  forgetQueries();
   showLogin(null);
 }
 
@@ -72,7 +74,7 @@ function show() {
   setError("action", null);
   poller?.stop();
   poller = poll(
-    { server: "server", models: "models", ...page.paths },
+    async () => ({ server: "server", models: "models", ...(await page.paths()) }),
     (data) => {
       setError("load", null);
       patch(side, sidebar(data, route, logOut));
@@ -87,7 +89,6 @@ function show() {
 }
 
 api.loginEvents.addEventListener("expired", () => {
-  forgetQueries();
   showLogin("Your login has expired.");
 });
 window.addEventListener("hashchange", show);

@@ -23,8 +23,8 @@ function modelTable(models, act) {
     { title: "Refreshed", cell: (model) => time(model.refreshed_at) },
     { title: "Your right", cell: (model) => model.right },
     { title: "Version", isNumber: true, cell: (model) => model.version ?? format.NONE },
-    { title: "Rows", isNumber: true, cell: (model) => format.count(model.rows) },
-    { title: "Size", isNumber: true, cell: (model) => format.bytes(model.bytes) },
+    { title: "Rows", isNumber: true, cell: (model) => (model.restricted ? format.NONE : format.count(model.rows)) },
+    { title: "Size", isNumber: true, cell: (model) => (model.restricted ? format.NONE : format.bytes(model.bytes)) },
   ];
   return el("div", { id: "models" }, table(columns, models, (model) => model.name));
 }
@@ -32,7 +32,7 @@ function modelTable(models, act) {
 export function modelsPage(content, act) {
   const opened = new Set();
   return {
-    paths: { runs: "history?limit=20" },
+    paths: () => ({ runs: "history?limit=20" }),
     header({ server }) {
       const enabled = !server.schedules_enabled;
       const toggle = () => act(() => api.put("server/schedules", { enabled }));
@@ -41,12 +41,13 @@ export function modelsPage(content, act) {
       return el("div", { class: "spread" }, el("h1", {}, "Models"), action);
     },
     draw(data) {
+      const seesRuns = data.models.length === 0 || data.models.some((model) => !model.restricted);
       patch(
         content,
         !data.server.schedules_enabled && notice("warn", "Schedules are turned off on this server."),
         card("Freshness", null, modelTable(data.models, act)),
         progressCards(data, act),
-        historyCard("Latest runs", data.runs, opened, { withModel: true }),
+        seesRuns && historyCard("Latest runs", data.runs, opened, { withModel: true }),
       );
     },
   };

@@ -8,8 +8,9 @@ import { nextRunAt, pauseNotices } from "./schedules.js";
 import { timelineCard } from "./timeline.js";
 import { time } from "./widgets.js";
 
+const figure = (label, value) => el("div", { class: "card" }, el("dt", {}, label), el("dd", {}, value));
+
 function figures({ server, model }) {
-  const figure = (label, value) => el("div", { class: "card" }, el("dt", {}, label), el("dd", {}, value));
   return el(
     "dl",
     { class: "figures" },
@@ -20,6 +21,12 @@ function figures({ server, model }) {
     figure("Version", model.version ?? format.NONE),
   );
 }
+
+/** The overview for a user whose role filters the model. */
+export const freshnessTab = (content) => ({ model }) => {
+  const facts = [figure("Refreshed", time(model.refreshed_at)), figure("Version", model.version ?? format.NONE)];
+  patch(content, el("dl", { class: "figures" }, facts));
+};
 
 export function overviewTab(content, act) {
   const openTables = new Set();

@@ -8,18 +8,23 @@ const IDLE_MS = 5000;
 
 const outline = (runs) => JSON.stringify(runs.map((run) => [run.model, run.id, run.status]));
 
-/** `paths` maps names to API paths, and includes `runs`. `onData` gets the answers under the same names. */
-export function poll(paths, onData, onError) {
-  const { runs: runsPath, ...otherPaths } = paths;
+/**
+ * `findPaths` resolves to a map of names to API paths, which includes `runs` if the user may read them. `onData` gets
+ * the answers under the same names.
+ */
+export function poll(findPaths, onData, onError) {
+  let paths = null;
   let data = null;
   let loadedAt = 0;
   let timer = null;
   let latest = 0;
 
   async function load(everything) {
-    const runs = await api.get(runsPath);
-    const isCurrent = data && Date.now() - loadedAt < IDLE_MS && outline(runs) === outline(data.runs);
-    if (isCurrent && !everything) return { ...data, runs };
+    const isRecent = !everything && data && Date.now() - loadedAt < IDLE_MS;
+    if (!isRecent) paths = await findPaths();
+    const { runs: runsPath, ...otherPaths } = paths;
+    const runs = runsPath ? await api.get(runsPath) : [];
+    if (isRecent && outline(runs) === outline(data.runs)) return { ...data, runs };
     // Read after the runs, so that a run never shows as finished beside the figures from before it.
     const answers = Object.entries(otherPaths).map(async ([name, path]) => [name, await api.get(path)]);
     const others = Object.fromEntries(await Promise.all(answers));

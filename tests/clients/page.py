@@ -1,7 +1,8 @@
 """Drives the web page in Chromium: python page.py URL USER PASSWORD [SCREENSHOT_DIR]
 
 The server must hold a refreshed model `shop` with a rolling-window table `sales`, a table `daily` derived from it,
-a table named as MARKUP_TABLE, and a schedule `hourly`.
+a table named as MARKUP_TABLE, a schedule `hourly`, the measures `revenue` and `orders` (a count), and a role `latest`
+that sees the ten sales whose `id` is over 4440.
 """
 
 import os
@@ -15,7 +16,7 @@ from selenium import webdriver
 from selenium.common.exceptions import StaleElementReferenceException
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
-from selenium.webdriver.support.ui import WebDriverWait
+from selenium.webdriver.support.ui import Select, WebDriverWait
 
 MARKUP_TABLE = "<img src=x onerror=alert(1)>"
 MARKUP_CELL = "<script>alert(2)</script><img src=x onerror=alert(3)>"
@@ -96,6 +97,24 @@ class Page:
 
     def query(self, sql):
         self.fill("textarea", sql, Keys.CONTROL, Keys.ENTER)
+
+    def add_line(self, part, **choices):
+        """Adds a grouping or a filter to the form of measures."""
+        self.find(f"#{part} > div > button").click()
+        line = self.all(f"#{part} .row")[-1]
+        for name, text in choices.items():
+            control = line.find_element(By.NAME, name)
+            if control.tag_name == "select":
+                Select(control).select_by_visible_text(text)
+            else:
+                control.send_keys(text)
+
+    def texts(self, selector):
+        return [e.get_property("textContent") for e in self.all(selector)]
+
+    def ask(self, *cells):
+        self.find("form button", "Run").click()
+        self.until(lambda: self.texts("#result td") == list(cells), f"cells {cells}")
 
     def assert_no_markup(self):
         assert not self.all("body img, body script"), "text was read as markup"
@@ -183,13 +202,75 @@ def check_sql(page):
     page.screenshot("sql")
 
     page.query("SELECT missing_column FROM sales")
-    assert "missing_column" in page.find("#sql-error").text
+    assert "missing_column" in page.find("#query-error").text
     assert not page.all("#result"), "the last result is shown beside an error"
 
     page.query(f"SELECT '{MARKUP_CELL}' AS \"<img src=x>\", 1 AS n")
     page.find("#result td", MARKUP_CELL)
     page.find(".chart .bar")
     page.assert_no_markup()
+
+
+def check_measures(page):
+    page.open_tab("Measures")
+    page.find("#measures label", "orders").click()
+    page.add_line("groupings", column="sales.day", period="by month")
+    page.find("form button", "Run").click()
+    assert page.find(".chart .trace").get_attribute("d")
+    assert page.texts("#result th")[0].startswith("month")
+    page.find("#measures label", "revenue").click()
+    page.find("#groupings button", "Remove").click()
+
+    # As text, 999 would pass too.
+    page.add_line("filters", column="sales.id", condition=">", value="4443")
+    page.ask("7")
+    page.add_line("groupings", column="sales.note")
+    page.add_line(
+        "filters", column="sales.note", condition="is one of", value="note 1, note 2"
+    )
+    page.add_line("filters", column="sales.day", condition="is not NULL")
+    page.ask("note 1", "1", "note 2", "1")
+    page.screenshot("measures")
+
+    page.open_tab("SQL")
+    page.open_tab("Measures")
+    page.find("#result td", "note 2")
+    page.add_line("filters", column="sales.note", value=f"' OR true --{MARKUP_CELL}")
+    page.ask()
+    page.add_line("groupings", column=f"{MARKUP_TABLE}.one")
+    page.find("form button", "Run").click()
+    assert "no relationship" in page.find("#query-error").text
+    page.assert_no_markup()
+
+
+def check_restricted(page):
+    """Goes on with a token of the role `latest`, and then with the login's again."""
+    login = page.driver.execute_script("""return (async () => {
+        const login = sessionStorage.getItem("tidemill.token");
+        const { post } = await import("./api.js");
+        const { token } = await post("models/shop/tokens", { role: "latest" });
+        sessionStorage.setItem("tidemill.token", token);
+        history.replaceState(null, "", "#/models/shop/history");
+        return login;
+    })()""")
+    page.driver.refresh()
+    page.find(".tabs a[aria-current]", "Overview")
+    assert page.texts(".tabs a") == ["Overview", "SQL", "Measures"]
+    assert page.texts(".figures dt") == ["Refreshed", "Version"]
+    page.screenshot("restricted")
+    page.open_tab("Measures")
+    page.find("#measures label", "orders").click()
+    page.ask("797.50", "10")
+    page.open_tab("SQL")
+    page.query("SELECT min(id) FROM sales")
+    page.find("#result td", "4441")
+    page.find(".sidebar a", "All models").click()
+    page.find("#models a", "shop")
+    assert "0" not in page.texts("#models td"), "a hidden size is shown as zero"
+    assert not page.all(".notice.bad")
+    page.driver.execute_script(
+        "sessionStorage.setItem('tidemill.token', arguments[0])", login
+    )
 
 
 def check_logout(page):
@@ -222,6 +303,8 @@ def main(url, user, password, screenshots=None):
             check_graph(page)
             check_run_now(page)
             check_sql(page)
+            check_measures(page)
+            check_restricted(page)
             check_console(page)
             # Last, as a poll that is under way may be refused once the token is given up.
             check_logout(page)

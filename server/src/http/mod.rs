@@ -32,8 +32,9 @@ macro_rules! embedded {
 
 const FILES: &[(&str, &str)] = &embedded!(
     "api.js" "app.js" "chart.js" "dom.js" "format.js" "freshness.js" "graph.js" "history.js" "index.html"
-    "layout.js" "login.js" "model.js" "models.js" "openapi.json" "overview.js" "poller.js" "rights.js"
-    "routes.js" "run.js" "schedules.js" "sidebar.js" "sql.js" "style.css" "timeline.js" "widgets.js"
+    "layout.js" "login.js" "measures.js" "model.js" "models.js" "openapi.json" "overview.js" "poller.js"
+    "result.js" "rights.js" "routes.js" "run.js" "schedules.js" "sidebar.js" "sql.js" "style.css" "timeline.js"
+    "widgets.js"
 );
 
 pub struct Api {
