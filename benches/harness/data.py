@@ -131,9 +131,9 @@ def star_duckdb(work: Path, scale: float) -> Path:
     return cached(work / f"duckdb-{duckdb.__version__}-{scale:g}", build) / "star.duckdb"
 
 
-def queries(suite: str) -> dict[str, str]:
-    """The queries of a folder's `queries.sql` by name, without their semicolons."""
-    text = (BENCHES / suite / "queries.sql").read_text()
+def queries(suite: str, file: str = "queries.sql") -> dict[str, str]:
+    """The queries of a file in a suite's folder by name, without their semicolons."""
+    text = (BENCHES / suite / file).read_text()
     return dict(re.findall(r"^-- (\w+)\n([^;]+);", text, re.MULTILINE))
 
 

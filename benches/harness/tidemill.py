@@ -105,15 +105,15 @@ class Model:
         file.write_text("".join(f"-- {name}\n{sql};\n" for name, sql in queries.items()))
         return file
 
-    def bench(self, queries: Mapping[str, str], runs: int) -> dict[str, float]:
+    def bench(self, queries: Mapping[str, str], runs: int, *options: str) -> dict[str, float]:
         """Each query's median in milliseconds, after one warm-up, with caches off."""
         file = self.write_queries(queries, "timed.sql")
-        output = self._run("bench", str(file), "--no-cache", "--runs", str(runs))
+        output = self._run("bench", str(file), "--no-cache", "--runs", str(runs), *options)
         return {row["name"]: row["median_ms"] for row in json.loads(output)}
 
-    def query(self, sql: str) -> list[list[str]]:
+    def query(self, sql: str, *options: str) -> list[list[str]]:
         """The answer's rows as CSV prints them, so that no decimal passes through a float."""
-        return csv_rows(self._run("query", sql, "--no-cache", output="csv"))
+        return csv_rows(self._run("query", sql, "--no-cache", *options, output="csv"))
 
     def throughput(self, queries: Mapping[str, str], runs: int, clients: int) -> Throughput:
         """Each client runs every query `runs` times, with caches off."""
@@ -183,11 +183,16 @@ def finished(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
 
 
 @cache
-def star_model(binary: Path, work: Path, scale: float, reuse: bool, run: str = "star") -> Model:
-    """The refreshed star, which the parts of one benchmark share at one scale."""
+def star_model(
+    binary: Path, work: Path, scale: float, reuse: bool, run: str = "star", more: str = ""
+) -> Model:
+    """The refreshed star, which the parts of one benchmark share at one scale.
+
+    `more` is added to its model file.
+    """
     parquet = star_parquet(work, scale)
     definition = STAR_DEFINITION.replace('url = "."', f"url = {json.dumps(str(parquet))}")
-    model = Model(binary, work / "runs" / f"{run}-{scale:g}", definition, reuse=reuse)
+    model = Model(binary, work / "runs" / f"{run}-{scale:g}", definition + more, reuse=reuse)
     model.write_queries(star_queries())
     model.fill(LAST_DAY)
     return model
