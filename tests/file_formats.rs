@@ -117,3 +117,21 @@ fn files_are_read_from_the_web_and_from_object_storage() {
     project.refresh();
     assert_eq!(project.rows("SELECT count(*) FROM u"), ["4"]);
 }
+
+#[test]
+fn a_workbook_keeps_long_numbers_and_needs_its_formulas_computed() {
+    let project = reading("b.xlsx", "");
+    let write = |value: &str| {
+        make(
+            &project,
+            &format!(
+                "import openpyxl; b = openpyxl.Workbook(); b.active.append(['id']); b.active.append([{value}]); b.save('b.xlsx')"
+            ),
+        )
+    };
+    write("1234567890123457");
+    project.refresh();
+    assert_eq!(project.rows("FROM t"), ["1234567890123457"]);
+    write("'=1+1'");
+    assert_mentions(project.refresh_error(), &["line 2", "no saved value"]);
+}

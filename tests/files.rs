@@ -69,6 +69,8 @@ fn doubts_and_faults_are_named_with_their_place() {
         (b"a,b\n1,2\n3\n6,7\n", &["t.csv, line 3", "1 field(s)"]),
         (b"a,b\n1,\"open\n3,4\n", &["t.csv, line 2", "never closed"]),
         (b"a,b\n1,2\n3,K\xf6ln\n", &["t.csv, line 3", "encoding"]),
+        (b"a\tb\nx\t1,250\n", &["line 2", "decimal_mark"]),
+        (b"1,2025-01-01\n2,2025-01-02\n", &["line 1", "only numbers or dates"]),
         (b"a,a\n1,2\n", &["two columns are named `a`"]),
         (b"", &["t.csv", "no header"]),
     ] {
@@ -101,6 +103,7 @@ fn a_stray_value_among_numbers_is_pointed_out() {
     assert_mentions(warnings("id,amount\n1,2\n2,3\nTotal,5\n", ""), &["column `id`", "line 4: `Total`"]);
     assert_mentions(warnings("id,amount\n1,#DIV/0!\n2,3\n3,5\n", ""), &["column `amount`", "line 2: `#DIV/0!`"]);
     assert_eq!(warnings("id,amount\n1,2\n2,3\nTotal,5\n", "types = { id = 'text' }"), "");
+    assert_mentions(warnings("city,amount\na,2\nb,3\nTotal,5\n", ""), &["line 4", "row of totals"]);
     assert_eq!(warnings("zip,name\n10115,a\n20095,b\n01067,7\n", ""), "");
 }
 
@@ -174,4 +177,15 @@ fn stored_dates_keep_their_day_when_instants_join_them() {
     project.write("t2.csv", "day\n2025-03-19T10:00:00Z\n");
     project.refresh();
     assert_eq!(project.rows("SELECT * FROM t ORDER BY 1"), ["2025-01-01 00:00:00-05", "2025-03-19 06:00:00-04"]);
+}
+
+#[test]
+fn neither_a_side_note_nor_another_file_changes_how_rows_are_read() {
+    let project = csv("id,amount,,\n1,10,,\n2,20,,\n3,30,,note\n4,40,,\n5,50,,\n", "");
+    project.refresh();
+    assert_eq!(project.rows("SELECT sum(amount) FROM t"), ["150"]);
+    let project = reading("*.csv", "");
+    project.write("de.csv", "id;amount\n1;1,250\n");
+    project.write("us.csv", "id,amount\n2,1.5\n");
+    assert_mentions(project.refresh_error(), &["de.csv, line 2", "decimal_mark"]);
 }

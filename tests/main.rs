@@ -3,11 +3,13 @@
 mod command_line;
 mod conformance;
 mod derived;
+mod faults;
 mod file_formats;
 mod files;
 mod getting_started;
 mod hybrid;
 mod measures;
+mod object_storage;
 mod partial_runs;
 mod postgres_source;
 mod publishing;

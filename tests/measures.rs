@@ -62,6 +62,11 @@ fn measures_of_two_facts_never_multiply_each_others_rows() {
             "SELECT s.region, measure(margin) FROM sales x JOIN stores s ON store = id WHERE id = 1 GROUP BY 1",
             "north|80",
         ),
+        ("WITH sales AS (SELECT 5 AS amount) SELECT measure(revenue)", "223"),
+        (
+            "SELECT stores.region, measure(revenue) AS r, row_number() OVER (ORDER BY stores.\"region\") HAVING r = 83",
+            "north|83|1",
+        ),
         ("SELECT gap FROM gaps WHERE region = 'north'", "72"),
         ("SELECT measure(revenue) - (SELECT measure(revenue) WHERE store = 1)", "140"),
     ] {
@@ -70,6 +75,9 @@ fn measures_of_two_facts_never_multiply_each_others_rows() {
     for (sql, expected) in [
         ("SELECT measure(revenue) FROM sales JOIN budget USING (store)", "may repeat the rows of `sales`"),
         ("SELECT calendar.year, measure(planned)", "no relationship leads from `budget` to `calendar`"),
+        ("SELECT measure(revenue) FROM sales, stores", "may repeat the rows of `sales`"),
+        ("SELECT measure(orders) FROM stores LEFT JOIN sales ON store = id", "or add some"),
+        ("SELECT (SELECT measure(revenue) WHERE sales.store = stores.id) FROM stores", "the query around it"),
         ("SELECT measure(revenu)", "did you mean `revenue`?"),
     ] {
         assert_mentions(project.query_error(sql), &[expected]);
@@ -78,24 +86,33 @@ fn measures_of_two_facts_never_multiply_each_others_rows() {
 
 #[test]
 fn year_to_date_and_last_year_look_past_the_filter() {
-    let project = stores("");
-    project.refresh();
-    for (sql, expected) in [
-        (
-            "SELECT month, measure(revenue), measure(to_date), measure(before) WHERE day >= '2025-02-01' AND day < '2026-01-01' ORDER BY 1",
-            "2025-02-01|80|120|2 2025-03-01|100|220|NULL",
-        ),
-        (
-            "SELECT month, measure(to_date) WHERE stores.region = 'north' AND day >= '2025-01-01' ORDER BY 1",
-            "2025-02-01|80 2025-03-01|80",
-        ),
-        ("SELECT measure(calendar_to_date), measure(calendar_before) WHERE calendar.day = '2025-02-15'", "120|1"),
-        (
-            "SELECT calendar.year, measure(calendar_to_date), measure(calendar_before) ORDER BY 1",
-            "2024|3|NULL 2025|220|3",
-        ),
-    ] {
-        assert_eq!(project.rows(&sql.replace("month", "date_trunc('month', day)::date")).join(" "), expected, "{sql}");
+    for calendar in ["to = \"calendar.day\" }", "to = \"calendar.day\", active = false }"] {
+        let project = stores("");
+        project.edit_model("#sales", "calculated.its_year = \"date_part('year', day)\"");
+        project.edit_model("to = \"calendar.day\" }", calendar);
+        let has_calendar = !calendar.contains("false");
+        if !has_calendar {
+            project.edit_model("revenue\", date = \"calendar.day", "revenue\", date = \"sales.day");
+            project.edit_model("to_date\", date = \"calendar.day", "to_date\", date = \"sales.day");
+        }
+        project.refresh();
+        let by_calendar = [
+            ("SELECT measure(calendar_to_date), measure(calendar_before) WHERE calendar.day = '2025-02-15'", "120|1"),
+            (
+                "SELECT calendar.year, measure(to_date), measure(before), measure(calendar_before) ORDER BY 1",
+                "2024|3|NULL|NULL 2025|220|3|3",
+            ),
+        ];
+        for (sql, expected) in [
+            (
+                "SELECT month, measure(revenue), measure(to_date), measure(before) WHERE day >= '2025-02-01' AND day < '2025-05-01' ORDER BY 1",
+                "2025-02-01|80|120|2 2025-03-01|100|220|NULL 2025-04-01|NULL|220|NULL",
+            ),
+            ("SELECT measure(to_date), measure(calendar_before) WHERE stores.region = 'north' AND day = '2025-02-15'", "80|1"),
+            ("SELECT measure(revenue), measure(before) WHERE its_year = 2025", "220|3"),
+        ].into_iter().chain(by_calendar.into_iter().filter(|_| has_calendar)) {
+            assert_eq!(project.rows(&sql.replace("month", "date_trunc('month', day)::date")).join(" "), expected, "{sql}");
+        }
     }
 }
 
@@ -104,7 +121,7 @@ fn a_question_needs_no_sql() {
     let project = stores("");
     project.refresh();
     let question = r#"{"measures": ["revenue"], "by": ["stores.region", "year(sales.day)"], "order_by": ["-revenue"], "limit": 2,
-        "filters": [{"column": "stores.region", "op": "!=", "value": ["o''s\\", "x') OR true --"]}]}"#;
+        "filters": [{"column": "year(sales.day)", "value": 2025}, {"column": "stores.region", "op": "!=", "value": ["o''s\\", "x') OR true --"]}]}"#;
     let sql = serde_json::from_str::<tidemill::Question>(question).unwrap().sql().unwrap();
     assert_eq!(project.rows(&sql), ["NULL|2025-01-01|100", "north|2025-01-01|80"]);
 }

@@ -93,8 +93,9 @@ fn a_viewer_learns_nothing_of_what_is_filtered_or_hidden() {
         ("FROM budge", "there is no table"),
         ("FROM totals", "there is no table"),
         ("SELECT profit FROM sales", "No field named"),
-        ("SELECT measure(margin)", "No field named"),
-        ("FROM costs", "your role does not see"),
+        ("SELECT measure(margin)", "there is no measure"),
+        ("SELECT zzzzzz.a, measure(revenue)", "there is no table"),
+        ("FROM costs", "there is no table"),
         ("EXPLAIN FROM sales", "your role does not see"),
         ("FROM system.partitions", "system"),
         ("SELECT 1 / (amount - 40) FROM sales", "division by zero"),
@@ -107,10 +108,15 @@ fn a_viewer_learns_nothing_of_what_is_filtered_or_hidden() {
     }
     assert_eq!(ask(viewer("north", "", ""), "SELECT measure(revenue)"), "83");
     assert_eq!(ask(viewer("ann", "", ""), "SELECT count(*) FROM sales"), "0");
-    assert_mentions(ask(viewer("ann", "store", "1' OR '1' = '1"), "FROM sales"), &["cast"]);
+    assert_mentions(ask(viewer("ann", "store", "1' OR '1' = '1"), "FROM sales"), &["filter cannot be applied"]);
+    assert_eq!(ann("SELECT count(*) FROM information_schema.columns WHERE table_name = 'stores'"), "2");
     assert_eq!(ask(viewer("bob", "", ""), "SELECT amount, (SELECT count(*) FROM sales) FROM totals"), "100|0");
     assert_mentions(ask(viewer("eve", "", ""), "SELECT 1"), &["eve has none"]);
 
+    project.edit_model("region = current_user", "region::int = 1");
+    project.refresh();
+    let message = ann("FROM sales");
+    assert!(message.contains("filter cannot be applied") && !message.contains("north"), "{message}");
     project.edit_model("sales.cost", "sales.cots");
     assert_mentions(project.refresh_error(), &["role `store`", "cots"]);
 }

@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand, value_parser};
-use tidemill::{Edition, Model, QueryOptions, RefreshOptions, Store, StoreOptions};
+use tidemill::{BucketOptions, Edition, Model, QueryOptions, RefreshOptions, Store, StoreOptions};
 
 use crate::accounts::AccountsCommand;
 use crate::history::History;
@@ -22,9 +22,18 @@ pub struct Arguments {
 #[derive(Args)]
 #[command(next_help_heading = "Options of every command")]
 pub struct Common {
-    /// The store's folder [default: .tidemill beside the model file, or else in the current folder]
-    #[arg(long, global = true, value_name = "DIR")]
+    /// The store's folder, or an s3://, gs:// or az:// URL [default: .tidemill beside the model file, or else in the current folder]
+    #[arg(long, global = true, value_name = "DIR|URL")]
     pub store: Option<PathBuf>,
+    /// Where segments of a store in object storage are kept [default: ~/.cache/tidemill]
+    #[arg(long, global = true, value_name = "DIR", hide_short_help = true)]
+    cache_dir: Option<PathBuf>,
+    /// The most that is kept there [default: 10GB]
+    #[arg(long, global = true, value_name = "SIZE", value_parser = bytes, hide_short_help = true)]
+    cache_size: Option<usize>,
+    /// How long a process on such a store may be silent before another takes over its work [default: 30]
+    #[arg(long, global = true, value_name = "SECONDS", value_parser = value_parser!(u64).range(3..=3600), hide_short_help = true)]
+    lease: Option<u64>,
     /// How results are printed
     #[arg(long, global = true, value_enum, default_value_t = Format::Table)]
     pub format: Format,
@@ -38,11 +47,15 @@ impl Common {
         self.store.clone().unwrap_or_else(|| Store::default_folder(model.unwrap_or(Path::new("model"))))
     }
 
+    pub fn options(&self) -> StoreOptions {
+        let (cache_bytes, lease) =
+            (self.cache_size.map(|bytes| bytes as u64), self.lease.map(std::time::Duration::from_secs));
+        let bucket = BucketOptions { settings: Vec::new(), cache_folder: self.cache_dir.clone(), cache_bytes, lease };
+        StoreOptions { query_memory_bytes: self.memory, bucket, ..StoreOptions::default() }
+    }
+
     pub fn store(&self, model: Option<&Path>) -> tidemill::Result<Store> {
-        Store::open_with(
-            self.folder(model),
-            StoreOptions { query_memory_bytes: self.memory, ..StoreOptions::default() },
-        )
+        Store::open_with(self.folder(model), self.options())
     }
 
     /// The model as its file has it.

@@ -14,6 +14,7 @@ mod reports;
 mod serve;
 mod shell;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
@@ -72,11 +73,11 @@ async fn run(Arguments { command, common }: Arguments) -> Result {
         Command::Demo { folder } => demo::run(folder, common).await,
         Command::Refresh(arguments) => arguments.run(common).await,
         Command::Init(arguments) => arguments.run(common).await,
-        Command::Schema => Ok(serde_json::to_writer_pretty(std::io::stdout(), &tidemill_model::Model::json_schema())?),
+        Command::Schema => Ok(writeln!(std::io::stdout(), "{:#}", tidemill_model::Model::json_schema())?),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "tidemill", &mut script);
-            Ok(std::io::Write::write_all(&mut std::io::stdout(), &script)?)
+            Ok(std::io::stdout().write_all(&script)?)
         }
         Command::Query { model, sql, running, timing, output, viewer, edition } => {
             let model = viewer.of(common.published(&model)?.at(edition.into()));

@@ -15,6 +15,9 @@ use crate::arguments::Common;
 use crate::output::printable;
 use crate::progress::{INTERRUPTED, Reporter};
 
+/// Its code, stacks and connections.
+const PROGRAM_BYTES: usize = 112 << 20;
+
 #[derive(Args)]
 pub struct Serve {
     /// Model files to refresh first if they have no version. Every model of the store is served
@@ -52,6 +55,9 @@ pub struct Serve {
     /// Let refreshes compete for the cores, where they would give way to queries and other programs
     #[arg(long, conflicts_with = "refresh_cores")]
     equal_priority: bool,
+    /// Which node of a store a job goes to; give every node the same
+    #[arg(long, value_enum, default_value_t = Placement::Health)]
+    placement: Placement,
     /// Fire no schedule on this node
     #[arg(long)]
     no_schedules: bool,
@@ -73,6 +79,14 @@ enum Mode {
     Refresh,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Placement {
+    /// The one with the most free memory, and then one that has the model loaded
+    Health,
+    /// Each in turn
+    RoundRobin,
+}
+
 async fn stop_signal() -> std::io::Result<()> {
     #[cfg(unix)]
     {
@@ -90,6 +104,17 @@ async fn stop_signal() -> std::io::Result<()> {
 fn allow_many_files() {
     #[cfg(unix)]
     drop(rlimit::increase_nofile_limit(1 << 16));
+}
+
+/// The allocator takes huge pages and keeps freed ones for a second, which is quicker, and too much for a small limit.
+/// It reads its settings only when the program starts.
+fn restart_thrifty() {
+    const SETTINGS: [(&str, &str); 2] = [("MIMALLOC_ALLOW_THP", "0"), ("MIMALLOC_PURGE_DELAY", "0")];
+    #[cfg(unix)]
+    if let (Ok(program), None) = (std::env::current_exe(), std::env::var_os(SETTINGS[1].0)) {
+        use std::os::unix::process::CommandExt;
+        drop(std::process::Command::new(program).args(std::env::args_os().skip(1)).envs(SETTINGS).exec());
+    }
 }
 
 impl Serve {
@@ -127,16 +152,22 @@ impl Serve {
         listening.check()?;
         mail.iter().try_for_each(Mail::check)?;
         allow_many_files();
+        if common.memory.is_some_and(|bytes| bytes < 10 * PROGRAM_BYTES) {
+            restart_thrifty();
+        }
 
         let first = self.models.first().map(PathBuf::as_path);
         self.load_new_models(&common.store(first)?).await?;
         let options = ServiceOptions {
             mode: [service::Mode::Both, service::Mode::Query, service::Mode::Refresh][self.mode as usize],
             memory_bytes: common.memory,
+            program_bytes: PROGRAM_BYTES,
             max_jobs: Some(self.max_jobs.into()),
             refresh_cores: self.refresh_cores,
             equal_priority: self.equal_priority,
             no_schedules: self.no_schedules,
+            placement: [service::Placement::Health, service::Placement::RoundRobin][self.placement as usize],
+            store: common.options(),
             mail,
             log: Some(Arc::new(|line| eprintln!("{}", printable(line)))),
             ..ServiceOptions::default()

@@ -55,6 +55,7 @@ pub use tidemill_refresh::{
 pub use tidemill_sql::output::ResultWriter;
 pub use tidemill_sql::{Listed, QueryOptions, Reference};
 pub use tidemill_storage::history::{Run, RunStatus, RunStep};
+pub use tidemill_storage::medium::BucketOptions;
 pub use tidemill_storage::state::{Act, State};
 
 #[cfg(doctest)]

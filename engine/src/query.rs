@@ -62,7 +62,7 @@ impl Model {
     }
 
     fn open_session(&self, zone: Option<Tz>) -> Result<Arc<Session>> {
-        let (shared, files, edition) = (&self.shared, &self.shared.files, self.edition);
+        let (shared, files, edition) = (&self.shared, &self.shared.files.lagging(), self.edition);
         let draft = if edition == Edition::Draft { files.draft_number()? } else { None };
         let wanted = match edition {
             Edition::Version(number) => Some(number),
@@ -118,7 +118,7 @@ impl Model {
     /// The names and descriptions of the measures.
     pub async fn measures(&self) -> Result<Vec<(String, Option<String>)>> {
         let model = self.clone();
-        self.shared.store.threads.spawn(async move { Ok(model.session(None)?.measures().await) })?.await
+        self.shared.store.threads.spawn(async move { Ok(model.session(None)?.measures()) })?.await
     }
 
     /// The tables and views that queries can name, with their columns.

@@ -33,7 +33,8 @@ fn look_at(snapshot: &Snapshot, table: &mut Surveyed, year: i32) -> Result<()> {
     })?;
     table.rows = counts.iter().map(|found| found.rows).sum();
     let first = counts.iter().position(|found| found.rows > 0).unwrap_or(counts.len());
-    table.years = (first > 0).then(|| (YEARS_MAX as u32 + 1).saturating_sub(first as u32));
+    let is_mostly_empty = counts.last().is_some_and(|undated| undated.rows * 2 > table.rows);
+    table.years = (first > 0 && !is_mostly_empty).then(|| (YEARS_MAX as u32 + 1).saturating_sub(first as u32));
     Ok(())
 }
 
@@ -92,17 +93,24 @@ impl Store {
         }
         let is_files = given.kind(&tidemill_sources::expand(&given.url)?).map_err(Error::model)? == SourceKind::Files;
         let model = Model { sources: [("source".to_owned(), given)].into(), ..Model::default() };
-        let snapshot = Source::new(&model, "source", &self.context(PathBuf::new()))?
-            .snapshot(&Gate::new(1, None), &Cancel::default())?;
-        let survey = |Offered { from, sheet, references, .. }: Offered| {
+        let source = Source::new(&model, "source", &self.context(PathBuf::new()))?;
+        let connect = || source.snapshot(&Gate::new(1, None), &Cancel::default());
+        let mut snapshot = connect()?;
+        let (offers, survey) = (snapshot.offers()?, |Offered { from, sheet, references, .. }: Offered| {
             let references = references.into_iter().map(|key| (key.columns, key.table, key.to)).collect();
             let mut table = Surveyed { from, sheet, references, ..Surveyed::default() };
             table.problem = look_at(&snapshot, &mut table, (self.clock)().year()).err().map(|error| error.to_string());
-            table
-        };
-        let tables = Vec::from_iter(
-            snapshot.offers()?.into_iter().filter(|offered| only.is_none_or(|name| *name == *offered.from)).map(survey),
-        );
+            // A failure may have ended the transaction.
+            if table.problem.is_some() {
+                snapshot = connect()?;
+            }
+            Ok(table)
+        });
+        let tables = offers
+            .into_iter()
+            .filter(|offered| only.is_none_or(|name| *name == *offered.from))
+            .map(survey)
+            .collect::<Result<Vec<_>>>()?;
         let made = starter::from_survey(
             name_of(if only.is_some() { origin } else { &written.url }),
             &written,

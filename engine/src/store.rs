@@ -5,6 +5,8 @@ use tidemill_model::{Error, Model as Definition, Result};
 use tidemill_refresh::{Clock, Refresher};
 use tidemill_sources::Context;
 use tidemill_sql::Resources;
+use tidemill_storage::Root;
+use tidemill_storage::medium::{BucketOptions, Watcher};
 
 use crate::model::read_file;
 use crate::threads::Threads;
@@ -22,12 +24,30 @@ pub struct StoreOptions {
     pub clock: Option<Clock>,
     /// The key that secrets are sealed with. By default `$TIDEMILL_KEY_FILE`, or else `~/.config/tidemill/key`.
     pub key_file: Option<PathBuf>,
+    /// For a store, or a backup, in object storage.
+    pub bucket: BucketOptions,
+    /// Asked before and after each operation on the store's files, so that a test can delay or fail it.
+    #[doc(hidden)]
+    pub watcher: Option<Watcher>,
 }
 
-/// A folder that holds models' versions. Any number of processes may have it open.
+fn root_at(place: &Path, bucket: &BucketOptions) -> Result<Root> {
+    let folder = match place.to_str().and_then(|text| Some((text, text.split_once("://")?))) {
+        Some((_, ("file", path))) => Path::new(path),
+        Some((url, _)) => {
+            tidemill_sources::choose_tls_provider();
+            return Root::bucket(url, bucket);
+        }
+        None => place,
+    };
+    std::path::absolute(folder).map(Root::folder).map_err(|error| Error::io(folder.display(), error))
+}
+
+/// A folder, on disk or in object storage, that holds models' versions. Any number of processes may have it open.
 #[derive(Clone)]
 pub struct Store {
-    pub(crate) root: PathBuf,
+    pub(crate) root: Root,
+    bucket: BucketOptions,
     pub(crate) resources: Resources,
     pub(crate) clock: Clock,
     pub(crate) threads: Arc<Threads>,
@@ -48,26 +68,20 @@ fn machine_memory_bytes() -> u64 {
 }
 
 impl Store {
-    /// Opens the store in `folder`, which the first refresh creates.
+    /// Opens the store in `folder`, which the first refresh creates. It may be an `s3://`, `gs://` or `az://` URL.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(folder, StoreOptions::default())
     }
 
     /// As [`Self::open`], with options.
     pub fn open_with(folder: impl AsRef<Path>, options: StoreOptions) -> Result<Self> {
-        let folder = folder.as_ref();
-        let folder = match folder.to_str().and_then(|text| text.split_once("://")) {
-            Some(("file", path)) => Path::new(path),
-            Some((scheme, _)) => {
-                return Err(Error::model(format!("`{scheme}://` stores are not supported; give a folder")));
-            }
-            None => folder,
-        };
+        let root = options.watcher.into_iter().fold(root_at(folder.as_ref(), &options.bucket)?, Root::watched);
         let memory_bytes = options.query_memory_bytes.unwrap_or_else(default_memory_bytes);
         #[allow(clippy::disallowed_methods, reason = "this is where the clock is passed in from")]
         let clock = options.clock.unwrap_or_else(|| Arc::new(chrono::Utc::now));
         Ok(Self {
-            root: std::path::absolute(folder).map_err(|error| Error::io(folder.display(), error))?,
+            root,
+            bucket: options.bucket,
             resources: Resources::new(
                 memory_bytes,
                 options.query_threads.unwrap_or_else(tidemill_storage::parallel::cores).max(1),
@@ -111,12 +125,17 @@ impl Store {
 
     /// The users, tokens and grants of the store's servers.
     pub fn accounts(&self) -> Accounts {
-        Accounts::new(tidemill_storage::Store::of_server(&self.root), Arc::clone(&self.clock))
+        Accounts::new(tidemill_storage::Store::of_server(&self.root).lagging(), Arc::clone(&self.clock))
     }
 
     /// The store's encrypted secrets.
     pub fn secrets(&self) -> Secrets {
         Secrets::new(tidemill_storage::Store::of_server(&self.root), self.key_file.clone())
+    }
+
+    /// Another store, for a backup.
+    pub(crate) fn other(&self, place: &Path) -> Result<Root> {
+        root_at(place, &self.bucket)
     }
 
     pub(crate) fn files_of(&self, model: &str) -> tidemill_storage::Store {
@@ -136,6 +155,6 @@ impl Store {
 
 impl std::fmt::Debug for Store {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Store").field(&self.root).finish()
+        f.debug_tuple("Store").field(&self.root.to_string()).finish()
     }
 }

@@ -6,6 +6,7 @@ mod definition;
 pub mod diff;
 mod error;
 pub mod graph;
+mod hiding;
 pub mod measures;
 pub mod parameter;
 mod parse;

@@ -60,10 +60,6 @@ impl Link {
     pub fn condition(&self) -> String {
         Vec::from_iter(self.from.qualified().zip(self.to.qualified()).map(|(a, b)| format!("{a} = {b}"))).join(" AND ")
     }
-
-    pub fn is_beside(&self, other: &Self) -> bool {
-        (&self.from.table, &self.to.table) == (&other.from.table, &other.to.table)
-    }
 }
 
 impl Model {

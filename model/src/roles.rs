@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sqlparser::tokenizer::Token;
 
-use crate::relationships::Link;
+use crate::relationships::{Link, Paths};
 use crate::syntax::{self, SQL_BYTES_MAX, quoted, sql_name};
 use crate::validate::{Fault, fault};
 use crate::{Error, Model, Result};
@@ -96,6 +96,11 @@ impl<'a> Flow<'a> {
         for link in Vec::from_iter(
             self.links.iter().copied().filter(|link| link.from.table == table && !path.contains(&&*link.to.table)),
         ) {
+            // An inactive relationship carries a filter only to a table that would else be left open.
+            let active = || Vec::from_iter(self.links.iter().copied().filter(|link| link.is_active));
+            if !link.is_active && Paths::from(path[0], &active()).reach(&link.to.table) {
+                continue;
+            }
             self.steps_left = self.steps_left.checked_sub(1).ok_or("its filters flow along too many paths")?;
             let Some(inner) = self.condition(path, &link.to.table)? else { continue };
             let (own, other) = (Vec::from_iter(link.from.qualified()), Vec::from_iter(link.to.qualified()));
@@ -140,11 +145,8 @@ impl Role {
             let (bound, own) = (viewer.bound(filter)?, filters.entry(model.table_named(table)?).or_default());
             *own = if own.is_empty() { bound } else { format!("{own} AND {bound}") };
         }
-        // Where only an inactive relationship joins two tables, a fact would else be left open.
-        let links = links
-            .iter()
-            .filter(|link| link.is_active || !links.iter().any(|other| other.is_active && other.is_beside(link)));
-        let (mut policy, mut flow) = (Policy::default(), Flow { filters, links: links.collect(), steps_left: 100_000 });
+        let (mut policy, mut flow) =
+            (Policy::default(), Flow { filters, links: links.iter().collect(), steps_left: 100_000 });
         for name in &self.hidden {
             policy.hidden.insert(name.to_ascii_lowercase());
             let column = model.column_named(name).ok().filter(|_| model.table_named(name).is_err());

@@ -17,6 +17,7 @@ pub fn date_time(micros: i64) -> Option<NaiveDateTime> {
     DateTime::from_timestamp_micros(micros).map(|moment| moment.naive_utc())
 }
 
+#[inline]
 pub fn epoch_day(date: NaiveDate) -> i64 {
     date.to_epoch_days().into()
 }

@@ -1,11 +1,9 @@
 //! Going back: to a kept version, or to a backup. Both pause the schedules, which would otherwise undo it.
 
-use std::path::Path;
-
 use tidemill_model::{Cancel, Error, Result};
 use tidemill_storage::manifest::{Manifest, Publication};
 use tidemill_storage::state::Act;
-use tidemill_storage::{Store, Writer};
+use tidemill_storage::{Root, Store, Writer};
 
 use crate::journal::Journal;
 use crate::{RefreshOptions, Refresher};
@@ -21,9 +19,9 @@ pub struct Rollback {
 }
 
 /// Copies a version into the store at `root`, as the latest one there. Returns its number in `store`.
-pub fn backup(store: &Store, number: Option<u64>, root: &Path, cancel: &Cancel) -> Result<u64> {
+pub fn backup(store: &Store, number: Option<u64>, root: &Root, cancel: &Cancel) -> Result<u64> {
     let (version, copy) = (store.kept(number)?, Store::new(root, &store.name()));
-    if copy.folder().canonicalize().ok() == store.folder().canonicalize().ok() {
+    if root.is_same(store.root()) {
         return Err(Error::model("that folder is the store itself; give another for the backup"));
     }
     let (writer, manifest) = (copy.writer(cancel, || ())?, &version.manifest);

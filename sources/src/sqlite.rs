@@ -324,6 +324,15 @@ fn moment(value: ValueRef<'_>, kind: &ColumnType, spelling: &Spelling) -> Result
     }))
 }
 
+/// The digits of a decimal of up to 15, if `value` is the float nearest to one with `scale` places.
+#[inline]
+fn scaled(value: f64, scale: u8) -> Option<i64> {
+    let factor = 10_i64.checked_pow(scale.into())? as f64;
+    let digits = (value * factor + 0.5_f64.copysign(value)) as i64;
+    (digits.unsigned_abs() < 10_u64.pow(15) && digits as f64 / factor == value).then_some(digits)
+}
+
+#[inline(always)]
 fn push(value: ValueRef<'_>, column: &mut ColumnBuilder, is_learned: bool, spelling: &Spelling) -> Pushed {
     let pushed = match (value, &column.kind) {
         (ValueRef::Null, _) => {
@@ -339,9 +348,13 @@ fn push(value: ValueRef<'_>, column: &mut ColumnBuilder, is_learned: bool, spell
         (ValueRef::Integer(value), ColumnType::BigInt) => column.push_int(value),
         (ValueRef::Real(value), ColumnType::Double) => column.push_float(value),
         // SQLite itself keeps 15 digits of a decimal; the rest is noise from binary arithmetic.
-        (ValueRef::Real(value), ColumnType::Decimal { .. }) => {
-            spelling.push(&value.to_string(), column).or_else(|_| spelling.push(&format!("{value:.14e}"), column))
-        }
+        (ValueRef::Real(value), &ColumnType::Decimal { scale, .. }) => match scaled(value, scale) {
+            Some(digits) => column.push_small_number(digits, -i32::from(scale)),
+            None => {
+                spelling.push(&value.to_string(), column).or_else(|_| spelling.push(&format!("{value:.14e}"), column))
+            }
+        },
+        (ValueRef::Integer(value), ColumnType::Decimal { .. }) => column.push_small_number(value, 0),
         (ValueRef::Integer(_) | ValueRef::Real(_), _) => spelling.push(&shown(value), column),
         (ValueRef::Text(text), _) => {
             spelling.push(simdutf8::basic::from_utf8(text).map_err(|_| Misfit::Other("is not UTF-8"))?, column)

@@ -290,7 +290,7 @@ impl Spelling {
     }
 
     /// Pushes `text` as a value of the builder's type.
-    #[inline]
+    #[inline(always)]
     pub fn push(&self, text: &str, column: &mut ColumnBuilder) -> Pushed {
         let quickly = match column.kind {
             ColumnType::Text | ColumnType::Binary => return column.push_bytes(text.as_bytes()),

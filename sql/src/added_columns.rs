@@ -125,7 +125,7 @@ impl Catalog {
                 plan = labelled(plan, zone.name())?.alias(TableReference::bare(name.clone()))?;
             }
             let (lookup, columns) = (definition.lookups.get(added), plan.schema().columns());
-            let earlier = self.guard.as_ref().map(|guard| (guard.hides(&name, added), plan.clone()));
+            let earlier = self.guard.as_ref().map(|guard| (guard.policy.hides(&name, added), plan.clone()));
             let extended = async {
                 if position(plan.schema(), added).is_ok() {
                     return plan_err!("the table has a column of that name already");

@@ -98,7 +98,7 @@ impl Catalog {
                 .has_live_rows()
                 .then(|| Live::new(name, stored, &sources).map(Arc::new))
                 .transpose()?;
-            let owner = format!("{}/{name}", store.folder().display());
+            let owner = store.place(name);
             let before = earlier.and_then(|earlier| earlier.tables.get(&key)).map(|table| table.rows.as_ref());
             let rows = Arc::new(Rows::new(owner, schema, stored.segments(), files, &stored.key, before));
             // A live row may be a stored one that has moved.
@@ -137,6 +137,14 @@ impl Catalog {
         }
     }
 
+    pub fn model(&self) -> Option<&tidemill_model::Model> {
+        self.guard
+            .as_ref()
+            .map(|guard| &guard.model)
+            .or(self.version.as_ref().map(|version| &version.manifest.model))
+            .map(|model| &**model)
+    }
+
     pub fn state(&self) -> Result<Arc<SessionState>> {
         self.state.get().and_then(Weak::upgrade).ok_or_else(|| external(Error::bug("a catalog outlived its session")))
     }
@@ -168,8 +176,7 @@ impl Catalog {
     }
 
     pub async fn plan(&self, sql: &str, state: &SessionState) -> Result<Logical> {
-        let expanded =
-            self.version.as_ref().map_or(Ok(sql.into()), |version| measures::expand(&version.manifest.model, sql));
+        let expanded = self.model().map_or(Ok(sql.into()), |model| measures::expand(model, sql));
         let parse::Parsed { statement, written } = parse::parse(
             &expanded.map_err(DataFusionError::Plan)?,
             |name| self.folded.contains(name),

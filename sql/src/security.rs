@@ -14,7 +14,7 @@ use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
 use tidemill_model::roles::Policy;
 use tidemill_model::syntax::identifier;
-use tidemill_model::{Error, ErrorKind};
+use tidemill_model::{Error, ErrorKind, Model};
 
 use crate::added_columns::{labelled, scan};
 use crate::catalog::Catalog;
@@ -43,16 +43,14 @@ const TOTAL_FUNCTIONS: [&str; 12] = [
 #[derive(Debug, Clone)]
 pub(crate) struct Guard {
     pub policy: Arc<Policy>,
+    /// The model as far as the viewer's measures and messages may know it.
+    pub model: Arc<Model>,
     /// Filters are planned on all rows, and in the model's zone.
     pub open: (Arc<Catalog>, Arc<SessionState>),
     pub has_barrier: bool,
 }
 
 impl Guard {
-    pub fn hides(&self, table: &str, column: &str) -> bool {
-        self.policy.hidden_columns.contains(&(table.to_ascii_lowercase(), column.to_ascii_lowercase()))
-    }
-
     pub fn touches(&self, table: &str) -> bool {
         self.policy.conditions.contains_key(table) || self.policy.hidden_columns.iter().any(|(own, _)| own == table)
     }
@@ -70,8 +68,7 @@ impl Catalog {
             Some(condition) => {
                 let sql = format!("SELECT * FROM {} WHERE {condition}", identifier(&name));
                 // The planner's message may name what is hidden.
-                let unplanned =
-                    |_| external(Error::denied("your role's filter cannot be applied; tell the model's owner"));
+                let unplanned = |_| external(filter_fails());
                 let mut plan = LogicalPlanBuilder::new(Box::pin(open.plan(&sql, state)).await.map_err(unplanned)?.plan);
                 let asked = self.state()?.config_options().execution.time_zone.clone();
                 if let Some(asked) =
@@ -85,10 +82,14 @@ impl Catalog {
             }
             None => scan(&name, Arc::new(table.clone()))?,
         };
-        let shown = table.rows.schema.fields().iter().filter(|field| !guard.hides(&name, field.name()));
+        let shown = table.rows.schema.fields().iter().filter(|field| !guard.policy.hides(&name, field.name()));
         rows.project(shown.map(|field| Expr::Column(Column::new_unqualified(field.name()))))?
             .alias(TableReference::bare(name))
     }
+}
+
+pub(crate) fn filter_fails() -> Error {
+    Error::denied("your role's filter cannot be applied; tell the model's owner")
 }
 
 /// An error of a source or of the store may quote any row.

@@ -17,11 +17,11 @@ use datafusion::logical_expr::{Expr, LogicalPlan, Volatility};
 use datafusion::physical_plan::{displayable, execute_stream};
 use datafusion::prelude::SessionConfig;
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
-use tidemill_model::Error;
-use tidemill_model::roles::Viewer;
-use tidemill_model::syntax::{identifier, quoted};
+use tidemill_model::roles::{Policy, Viewer};
+use tidemill_model::syntax::identifier;
+use tidemill_model::{Error, ErrorKind};
 use tidemill_sources::Context;
 use tidemill_storage::values::batch_with;
 use tidemill_storage::{Files, Store, Version};
@@ -225,12 +225,17 @@ impl Session {
         let own = match known {
             Some(known) => known,
             None => {
-                let policy =
-                    self.version().ok_or_else(|| self.catalog.store.unrefreshed())?.manifest.model.policy(viewer)?;
+                let model = self.catalog.model().ok_or_else(|| self.catalog.store.unrefreshed())?;
                 let open = (Arc::clone(&open.catalog), Arc::clone(&open.state));
-                let made = policy
-                    .map(|policy| self.guarded(Guard { policy: Arc::new(policy), open, has_barrier: false }))
-                    .transpose()?;
+                let guarded = |mut policy: Policy| {
+                    self.guarded(Guard {
+                        model: Arc::new(policy.close(model)?),
+                        policy: Arc::new(policy),
+                        open,
+                        has_barrier: false,
+                    })
+                };
+                let made = model.policy(viewer)?.map(guarded).transpose()?;
                 let mut viewers = self.viewers.lock();
                 let excess = (viewers.len() + 1).saturating_sub(VIEWERS_MAX);
                 viewers.extract_if(|_, _| true).take(excess).for_each(drop);
@@ -330,15 +335,9 @@ impl Session {
     }
 
     /// The names and descriptions of the measures that can be queried.
-    pub async fn measures(&self) -> Vec<(String, Option<String>)> {
-        let mut usable = Vec::new();
-        for (name, measure) in self.version().iter().flat_map(|version| &version.manifest.model.measures) {
-            if self.catalog.guard.is_none() || self.describe(&format!("SELECT measure({})", quoted(name))).await.is_ok()
-            {
-                usable.push((name.clone(), measure.description.clone()));
-            }
-        }
-        usable
+    pub fn measures(&self) -> Vec<(String, Option<String>)> {
+        let measures = self.catalog.model().into_iter().flat_map(|model| &model.measures);
+        measures.map(|(name, measure)| (name.clone(), measure.description.clone())).collect()
     }
 
     async fn planned(&self, sql: &str, request: &Request) -> Result<Arc<Logical>> {
@@ -418,11 +417,34 @@ impl Session {
 
     /// Runs one statement. The result keeps the session, and so its version, until it is dropped.
     pub async fn query(self: &Arc<Self>, sql: &str, request: &Request) -> Result<Batches, Error> {
-        let (is_guarded, pinned) = (self.catalog.guard.is_some(), Arc::clone(self));
-        let told =
-            move |error| if is_guarded { security::masked(from_datafusion(error)) } else { from_datafusion(error) };
-        let (schema, stream) = self.run_guarded(sql, request).await.map_err(told)?;
-        Ok(Batches { schema, stream: stream.map_err(told).inspect(move |_| _ = &pinned).boxed() })
+        let (pinned, own) = (Arc::clone(self), Arc::new(request.clone()));
+        let told = move |error| {
+            let (session, request) = (Arc::clone(&pinned), Arc::clone(&own));
+            async move { session.told(from_datafusion(error), &request).await }
+        };
+        match self.run_guarded(sql, request).await {
+            Ok((schema, stream)) => {
+                Ok(Batches { schema, stream: stream.or_else(move |error| told(error).map(Err)).boxed() })
+            }
+            Err(error) => Err(told(error).await),
+        }
+    }
+
+    /// What the viewer may know of an error. A role's filter is tried on all rows, so its own failure may quote any.
+    async fn told(&self, error: Error, request: &Request) -> Error {
+        let Some(guard) = &self.catalog.guard else { return error };
+        for table in guard
+            .policy
+            .conditions
+            .keys()
+            .filter(|table| error.kind() == ErrorKind::Query && self.catalog.tables.contains_key(*table))
+        {
+            let counted = self.run_guarded(&format!("SELECT count(*) FROM {}", identifier(table)), request).await;
+            if async { counted?.1.try_collect::<Vec<_>>().await }.await.is_err() {
+                return security::filter_fails();
+            }
+        }
+        security::masked(error)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Removes what no version needs.
 
 use std::collections::BTreeSet;
-use std::fs::File;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use tidemill_model::Result;
@@ -11,6 +10,8 @@ use crate::store::{DATA, DRAFTS, Summary, VERSIONS, numbered};
 use crate::{Writer, envelope};
 
 const RECENT_VERSIONS: usize = 3;
+/// In object storage no reader pins a version, so each stays this long after the next has landed.
+const GRACE: TimeDelta = TimeDelta::hours(1);
 const DAILY_VERSIONS_FOR: TimeDelta = TimeDelta::days(7);
 
 impl Writer {
@@ -18,13 +19,15 @@ impl Writer {
     /// holds, the segments of interrupted loads, and the draft unless it is `superseded`.
     pub fn clean_up(&self, now: DateTime<Utc>, superseded: bool) -> Result<()> {
         let store = &self.store;
-        let versions = store.versions()?;
+        // Should another writer take over from here on, none of its files is among these.
+        let (stored, versions) = (store.list(DATA)?, store.versions()?);
+        self.lock.confirm()?;
         let unpublished = self.unpublished(versions.last().copied().unwrap_or(0))?;
         if unpublished.is_empty() {
             self.save_unpublished(&unpublished)?;
         }
         let mut needed = Some(manifest::files_of(&unpublished.interrupted));
-        let mut days = BTreeSet::new();
+        let (mut days, mut superseded_at) = (BTreeSet::new(), now);
         let shelves =
             [(VERSIONS, versions, RECENT_VERSIONS), (DRAFTS, store.numbers(DRAFTS)?, usize::from(!superseded))];
         let manifests = shelves.into_iter().flat_map(|(folder, numbers, recent)| {
@@ -36,9 +39,11 @@ impl Writer {
             let is_daily = summary.as_ref().filter(|_| folder == VERSIONS).is_some_and(|summary| {
                 now - summary.created_at < DAILY_VERSIONS_FOR && days.insert(summary.created_at.date_naive())
             });
-            if !is_recent && !is_daily {
-                let manifest = File::open(store.folder().join(&key)).map_err(store.failed(&key))?;
-                if manifest.try_lock().is_ok() {
+            let may_be_read = store.root().is_remote() && folder == VERSIONS && now - superseded_at < GRACE;
+            superseded_at = summary.as_ref().map_or(superseded_at, |summary| summary.created_at);
+            if !is_recent && !is_daily && !may_be_read {
+                let pin = store.pin_file(&key)?;
+                if pin.as_ref().is_none_or(|pin| pin.try_lock().is_ok()) {
                     store.delete(&key)?;
                     continue;
                 }
@@ -49,11 +54,12 @@ impl Writer {
                 needed
             });
         }
-        for name in store.list(VERSIONS)?.iter().filter(|name| name.starts_with("staged")) {
-            store.delete(&format!("{VERSIONS}/{name}"))?;
+        for folder in [VERSIONS, DRAFTS].into_iter().filter(|_| !store.root().is_remote()) {
+            let mut halves = store.list(folder)?.into_iter().filter(|name| name.ends_with(".staged"));
+            halves.try_for_each(|name| store.delete(&format!("{folder}/{name}")))?;
         }
         let Some(needed) = needed else { return Ok(()) };
-        let mut unused = store.list(DATA)?.into_iter().filter(|name| name.contains(".seg") && !needed.contains(name));
+        let mut unused = stored.into_iter().filter(|name| name.contains(".seg") && !needed.contains(name));
         unused.try_for_each(|name| store.delete(&format!("{DATA}/{name}")))
     }
 }

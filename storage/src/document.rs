@@ -1,12 +1,13 @@
 //! Small files that any process may change: each is read and replaced whole, under a lock of its own.
 
 use std::fs::File;
-use std::io::Write;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tidemill_model::Result;
+use tidemill_model::{Cancel, Result};
 
+use crate::medium::{Care, Lock, Standing};
 use crate::{Store, envelope};
 
 /// No other process changes the document while this lives.
@@ -14,7 +15,7 @@ pub struct Locked<'a, T> {
     pub value: T,
     store: &'a Store,
     key: &'a str,
-    _lock: File,
+    lock: Box<dyn Lock>,
 }
 
 impl Store {
@@ -23,37 +24,41 @@ impl Store {
         self.get(key)?.map_or_else(|| Ok(T::default()), |bytes| envelope::open(&bytes, 0, &self.place(key)))
     }
 
-    /// Differs after each save, and is cheap to ask for.
+    /// Differs after each save, and takes no parsing.
     pub fn document_mark(&self, key: &str) -> Option<[u8; 32]> {
-        let mut header = [0; 32];
-        std::io::Read::read(&mut File::open(self.folder().join(key)).ok()?, &mut header).ok().map(|_| header)
+        self.get(key).ok()??.first_chunk().copied()
     }
 
-    /// Opens the file that stands for a lock.
-    fn lock_file(&self, key: &str) -> Result<File> {
-        std::fs::create_dir_all(self.folder()).map_err(self.failed(""))?;
-        File::create(self.folder().join(format!("{key}.lock"))).map_err(self.failed(key))
-    }
-
-    /// Takes a lock that ends with the file that is returned, or with the process.
-    pub fn hold(&self, key: &str) -> Result<File> {
-        let lock = self.lock_file(key)?;
-        lock.lock().map(|()| lock).map_err(self.failed(key))
-    }
-
-    /// Whether any process has that lock. The file of one that has ended is removed.
-    pub fn is_held(&self, key: &str) -> bool {
-        let path = self.folder().join(format!("{key}.lock"));
-        let is_held = File::open(&path).is_ok_and(|lock| lock.try_lock_shared().is_err());
-        if !is_held {
-            drop(std::fs::remove_file(path));
+    /// Waits for the lock in the file `key`, and calls `on_wait` once if it must.
+    pub(crate) fn wait_for(&self, key: &str, cancel: &Cancel, on_wait: impl FnOnce()) -> Result<Box<dyn Lock>> {
+        let (mut on_wait, mut pause) = (Some(on_wait), Duration::from_millis(1));
+        loop {
+            if let Some(lock) = self.medium().try_lock(&self.key(key), false)? {
+                return Ok(lock);
+            }
+            on_wait.take().into_iter().for_each(|on_wait| on_wait());
+            cancel.sleep(pause)?;
+            pause = (pause * 2).min(Duration::from_millis(if self.root().is_remote() { 250 } else { 20 }));
         }
-        is_held
+    }
+
+    /// Takes a lock that ends with the value that is returned, or with the process.
+    pub fn hold(&self, key: &str) -> Result<Box<dyn Lock>> {
+        self.wait_for(&format!("{key}.lock"), &Cancel::default(), || ())
+    }
+
+    /// Whether any process has that lock, which is never taken twice. The file of one that has ended is removed.
+    pub fn is_held(&self, key: &str) -> Result<bool> {
+        let key = format!("{key}.lock");
+        match self.medium().standing(&self.key(&key))? {
+            Standing::Abandoned => self.delete(&key).map(|()| false),
+            standing => Ok(standing == Standing::Held),
+        }
     }
 
     pub fn lock_document<'a, T: DeserializeOwned + Default>(&'a self, key: &'a str) -> Result<Locked<'a, T>> {
         let lock = self.hold(key)?;
-        Ok(Locked { value: self.document(key)?, store: self, key, _lock: lock })
+        Ok(Locked { value: Self::new(self.root(), &self.name()).document(key)?, store: self, key, lock })
     }
 
     /// Changes a document durably, unless `change` fails.
@@ -69,22 +74,10 @@ impl Store {
 
 impl<T: Serialize> Locked<'_, T> {
     pub fn save(&self) -> Result<()> {
-        let (store, key) = (self.store, self.key);
-        let (bytes, staged) =
-            (envelope::seal(&[envelope::line(&self.value)?]), store.folder().join(format!("{key}.staged")));
-        let mut options = File::options();
         // The server's documents hold password hashes and sealed secrets.
-        #[cfg(unix)]
-        std::os::unix::fs::OpenOptionsExt::mode(
-            &mut options,
-            if store.name().starts_with('.') { 0o600 } else { 0o666 },
-        );
-        let written = options.write(true).create(true).truncate(true).open(&staged).and_then(|mut file| {
-            file.write_all(&bytes)?;
-            file.sync_all()?;
-            std::fs::rename(&staged, store.folder().join(key))
-        });
-        written.map_err(store.failed(key)).and_then(|()| store.sync(""))
+        let care = if self.store.name().starts_with('.') { Care::Private } else { Care::Durable };
+        self.lock.confirm()?;
+        self.store.put(self.key, envelope::seal(&[envelope::line(&self.value)?]), care)
     }
 }
 

@@ -1,8 +1,6 @@
 //! The bytes of data files: mapped from disk, or held in memory until a writer packs them into a file.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use arrow::buffer::Buffer;
@@ -13,6 +11,7 @@ use tidemill_model::{Error, Result};
 
 use crate::envelope::damaged;
 use crate::manifest::Blob;
+use crate::store::{DATA, Store};
 
 /// A data file's name ends in its length, so that a cut file is known before it is mapped.
 pub(crate) fn new_name(len: usize) -> String {
@@ -36,18 +35,23 @@ impl AsRef<[u8]> for Part {
 
 #[derive(Debug, Default)]
 pub struct Files {
-    folder: PathBuf,
+    /// `None` for rows that are only ever in memory.
+    store: Option<Store>,
     open: Mutex<HashMap<String, Buffer>>,
     held_count: AtomicU64,
 }
 
 impl Files {
-    pub(crate) fn new(folder: PathBuf) -> Self {
-        Self { folder, ..Self::default() }
+    pub(crate) fn new(store: &Store) -> Self {
+        Self { store: Some(store.clone()), ..Self::default() }
     }
 
+    /// The damage may be to a cached copy alone, so that is dropped.
     pub(crate) fn damaged(&self, blob: &Blob, cause: impl std::fmt::Display) -> Error {
-        let place = format!("the segment file {}", self.folder.join(&blob.file).display());
+        let key = format!("{DATA}/{}", blob.file);
+        self.store.iter().for_each(|store| store.medium().distrust(&store.key(&key)));
+        let place =
+            format!("the segment file {}", self.store.as_ref().map(|store| store.place(&key)).unwrap_or_default());
         damaged(place, format!("{cause}. Run `tidemill verify --repair` to reload it, or `tidemill rollback`"))
     }
 
@@ -70,21 +74,20 @@ impl Files {
     }
 
     pub(crate) fn read(&self, blob: &Blob) -> Result<Buffer> {
-        let mut open = self.open.lock();
-        if !open.contains_key(&blob.file) {
-            open.insert(blob.file.clone(), self.map(blob)?);
-        }
-        slice(&open[&blob.file], blob.offset, blob.len).ok_or_else(|| self.damaged(blob, "a segment lies past its end"))
+        let known = self.open.lock().get(&blob.file).cloned();
+        let bytes = match known {
+            Some(bytes) => bytes,
+            None => self.map(blob).map(|bytes| self.open.lock().entry(blob.file.clone()).or_insert(bytes).clone())?,
+        };
+        slice(&bytes, blob.offset, blob.len).ok_or_else(|| self.damaged(blob, "a segment lies past its end"))
     }
 
     #[allow(unsafe_code)]
     fn map(&self, blob: &Blob) -> Result<Buffer> {
-        let path = self.folder.join(&blob.file);
-        let failed = |error: std::io::Error| match error.kind() {
-            std::io::ErrorKind::NotFound => self.damaged(blob, "it is missing"),
-            _ => Error::io(path.display(), error),
-        };
-        let file = File::open(&path).map_err(failed)?;
+        let (store, key) =
+            (self.store.as_ref().ok_or_else(|| Error::bug("a segment has no store"))?, format!("{DATA}/{}", blob.file));
+        let failed = |error| Error::io(store.place(&key), error);
+        let file = store.medium().open(&store.key(&key))?.ok_or_else(|| self.damaged(blob, "it is missing"))?;
         let len = file.metadata().map_err(failed)?.len();
         if Some(len) != stored_len(&blob.file) {
             return Err(self.damaged(blob, format!("it holds {len} bytes, which is not the length in its name")));

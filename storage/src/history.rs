@@ -2,13 +2,11 @@
 //!
 //! The process that runs it holds a lock on `ID.live`. An unfinished record without that lock was left by a crash.
 
-use std::fs::File;
-use std::io::ErrorKind::AlreadyExists;
-
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use tidemill_model::{Error, ErrorKind, Result};
 
+use crate::medium::{Care, Lock, Standing};
 use crate::store::{HISTORY, numbered};
 use crate::{Store, envelope};
 
@@ -134,7 +132,7 @@ fn shorten(messages: &mut Vec<String>) {
 pub struct Recording {
     store: Store,
     pub id: u64,
-    _live: File,
+    _live: Box<dyn Lock>,
 }
 
 fn key(id: u64) -> String {
@@ -149,7 +147,12 @@ impl Store {
     /// The newest `limit` runs, oldest first.
     pub fn history(&self, limit: usize) -> Result<Vec<Run>> {
         let ids = self.numbers(HISTORY)?;
-        ids[ids.len().saturating_sub(limit)..].iter().filter_map(|id| self.run(*id).transpose()).collect()
+        let readers = if self.root().is_remote() { 16 } else { 1 };
+        let runs =
+            crate::parallel::map(&ids[ids.len().saturating_sub(limit)..], readers, &Default::default(), |id, _| {
+                self.run(*id)
+            })?;
+        Ok(runs.into_iter().flatten().collect())
     }
 
     /// A record that cannot be read shows as a failed run of kind `unknown`, whose error names the file.
@@ -167,18 +170,20 @@ impl Store {
                 .get(&key(id))?
                 .map(|bytes| envelope::open(&bytes, 0, &self.place(&key(id))).unwrap_or_else(unknown)))
         };
-        let is_abandoned =
-            || File::open(self.folder().join(live_key(id))).is_ok_and(|live| live.try_lock_shared().is_ok());
+        let is_abandoned = |run: &Run| match self.medium().standing(&self.key(&live_key(id))) {
+            Ok(Standing::Abandoned) => true,
+            Ok(Standing::Absent) => run.status == RunStatus::Running,
+            _ => false,
+        };
         match read()? {
             // It may have ended between the reading and the test of its lock.
-            Some(run) if !run.status.is_over() && is_abandoned() => Ok(read()?.map(interrupted)),
+            Some(run) if !run.status.is_over() && is_abandoned(&run) => Ok(read()?.map(interrupted)),
             run => Ok(run),
         }
     }
 
     /// Claims a new record, or the queued one `id`.
     pub fn record(&self, id: Option<u64>) -> Result<Recording> {
-        self.create()?;
         let mut next = id;
         loop {
             let taken = || {
@@ -186,12 +191,8 @@ impl Store {
                     .map(|names| names.iter().filter_map(|name| name.split('.').next()?.parse().ok()).max())
             };
             let wanted = next.take().map_or_else(|| taken().map(|last| last.unwrap_or(0) + 1), Ok)?;
-            let live = match File::create_new(self.folder().join(live_key(wanted))) {
-                Err(error) if error.kind() == AlreadyExists => continue,
-                live => live.map_err(self.failed(HISTORY))?,
-            };
-            live.lock().map_err(self.failed(HISTORY))?;
-            if Some(wanted) == id || !self.folder().join(key(wanted)).exists() {
+            let Some(live) = self.medium().try_lock(&self.key(&live_key(wanted)), true)? else { continue };
+            if Some(wanted) == id || self.get(&key(wanted))?.is_none() {
                 return Ok(Recording { store: self.clone(), id: wanted, _live: live });
             }
             self.delete(&live_key(wanted))?;
@@ -204,7 +205,7 @@ impl Store {
         for (age, name) in names.iter().rev().enumerate() {
             let key = format!("{HISTORY}/{name}");
             if newest.is_multiple_of(WEIGHED_EVERY) {
-                bytes += self.folder().join(&key).metadata().map_or(0, |found| found.len());
+                bytes += self.path(&key).and_then(|path| path.metadata().ok()).map_or(0, |found| found.len());
             }
             if age >= RUNS_MAX || (age > 0 && bytes > BYTES_MAX) {
                 self.delete(&key)?;
@@ -228,7 +229,7 @@ impl Recording {
         run.error.iter_mut().for_each(|error| error.truncate(error.floor_char_boundary(MESSAGE_CHARS_MAX)));
         shorten(&mut run.warnings);
         run.steps.iter_mut().for_each(|step| shorten(&mut step.warnings));
-        self.store.put(&key(self.id), envelope::seal(&[envelope::line(&run)?]))
+        self.store.put(&key(self.id), envelope::seal(&[envelope::line(&run)?]), Care::None)
     }
 
     /// Saves the run and gives up the claim. One that is still queued stays so, for a server to take up again.

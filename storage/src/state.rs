@@ -62,7 +62,7 @@ impl Store {
         let oldest = before.values().min().copied().unwrap_or(time);
         let of = |name: &String| if tables.contains(name) { time } else { before.get(name).copied().unwrap_or(oldest) };
         let times: Times = watched.iter().map(|name| (name.clone(), of(name))).collect();
-        self.put(REFRESHED, envelope::seal(&[envelope::line(&times)?]))
+        self.put(REFRESHED, envelope::seal(&[envelope::line(&times)?]), crate::medium::Care::None)
     }
 
     pub fn lock_state(&self) -> Result<Locked<'_, State>> {

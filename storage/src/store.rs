@@ -12,21 +12,18 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::ErrorKind::NotFound;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
-use object_store::local::LocalFileSystem;
-use object_store::{ObjectStore, ObjectStoreExt};
+use object_store::PutPayload;
 use serde::{Deserialize, Serialize};
 use tidemill_model::{Error, Result};
 
 use crate::Files;
 use crate::envelope::{self, damaged};
 use crate::manifest::{self, Manifest};
-use crate::parallel::block_on;
+use crate::medium::{Care, Medium, Root};
 
 pub(crate) const VERSIONS: &str = "versions";
 pub(crate) const DRAFTS: &str = "drafts";
@@ -42,10 +39,13 @@ pub(crate) struct Summary {
 
 #[derive(Debug, Clone)]
 pub struct Store {
-    folder: PathBuf,
+    root: Root,
+    name: String,
+    may_lag: bool,
 }
 
-/// A version that stays whole for as long as this value lives, whatever any process cleans up.
+/// A version that stays whole whatever any process cleans up: in a folder for as long as this value lives, and in
+/// object storage for an hour after it is superseded.
 #[derive(Debug)]
 pub struct Version {
     pub manifest: Manifest,
@@ -67,68 +67,78 @@ pub(crate) fn numbered(folder: &str, number: u64) -> String {
 
 impl Store {
     /// Nothing is created until a writer needs it.
-    pub fn new(root: &Path, model: &str) -> Self {
-        Self { folder: root.join(model) }
+    pub fn new(root: &Root, model: &str) -> Self {
+        Self { root: root.clone(), name: model.to_owned(), may_lag: false }
+    }
+
+    /// The same store for a reader, which in object storage may learn of a change a second late.
+    pub fn lagging(&self) -> Self {
+        Self { may_lag: true, ..self.clone() }
     }
 
     /// The names of the models that have a folder under `root`.
-    pub fn models(root: &Path) -> Result<Vec<String>> {
-        let mut names = Self { folder: root.to_owned() }.list("")?;
-        names.retain(|name| tidemill_model::check_name(name).is_ok() && root.join(name).join(HISTORY).is_dir());
+    pub fn models(root: &Root) -> Result<Vec<String>> {
+        let mut names = root.0.list("", true)?;
+        let has_history = |name: &str| root.0.folder().is_none_or(|folder| folder.join(name).join(HISTORY).is_dir());
+        names.retain(|name| tidemill_model::check_name(name).is_ok() && has_history(name));
+        names.sort_unstable();
         Ok(names)
     }
 
     /// The folder of the server's own files, which no model can be named as.
-    pub fn of_server(root: &Path) -> Self {
+    pub fn of_server(root: &Root) -> Self {
         Self::new(root, ".server")
     }
 
     pub fn name(&self) -> String {
-        self.folder.file_name().unwrap_or_default().to_string_lossy().into_owned()
+        self.name.clone()
     }
 
-    pub fn root(&self) -> &Path {
-        self.folder.parent().unwrap_or(&self.folder)
+    pub fn root(&self) -> &Root {
+        &self.root
     }
 
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    pub(crate) fn medium(&self) -> &dyn Medium {
+        &*self.root.0
     }
 
-    pub(crate) fn place(&self, key: &str) -> String {
-        self.folder.join(key).display().to_string()
+    /// The key in the whole store.
+    pub(crate) fn key(&self, key: &str) -> String {
+        format!("{}/{key}", self.name)
     }
 
-    pub(crate) fn failed<E: std::fmt::Display>(&self, key: &str) -> impl Fn(E) -> Error {
-        move |error| Error::io(self.place(key), error)
+    /// The path or URL of a file.
+    pub fn place(&self, key: &str) -> String {
+        self.medium().place(&self.key(key))
     }
 
-    pub(crate) fn objects(&self) -> Result<impl ObjectStore> {
-        LocalFileSystem::new_with_prefix(&self.folder).map_err(self.failed(""))
+    /// The path of a file, if the store is on a disk.
+    pub(crate) fn path(&self, key: &str) -> Option<std::path::PathBuf> {
+        self.medium().folder().map(|root| root.join(self.key(key)))
     }
 
     pub(crate) fn get(&self, key: &str) -> Result<Option<Bytes>> {
-        if !self.folder.exists() {
-            return Ok(None);
-        }
-        let objects = self.objects()?;
-        match block_on(async { objects.get(&key.into()).await?.bytes().await }) {
-            Ok(bytes) => Ok(Some(bytes)),
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(self.failed(key)(error)),
-        }
+        self.medium().get(&self.key(key), self.may_lag)
     }
 
-    /// The names in a folder, in order. Unlike object_store's listing, this shows half-written files too.
+    pub(crate) fn put(&self, key: &str, bytes: impl Into<PutPayload>, care: Care) -> Result<()> {
+        self.medium().put(&self.key(key), bytes.into(), care)
+    }
+
+    pub(crate) fn delete(&self, key: &str) -> Result<()> {
+        self.medium().delete(&self.key(key))
+    }
+
+    /// The names in a folder, in order, with those of half-written files.
     pub(crate) fn list(&self, folder: &str) -> Result<Vec<String>> {
-        let entries = match std::fs::read_dir(self.folder.join(folder)) {
-            Err(error) if error.kind() == NotFound => return Ok(Vec::new()),
-            entries => entries.map_err(self.failed(folder))?,
-        };
-        let names = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-        let mut names = names.collect::<std::io::Result<Vec<_>>>().map_err(self.failed(folder))?;
+        let mut names = self.medium().list(&self.key(folder), self.may_lag)?;
         names.sort_unstable();
         Ok(names)
+    }
+
+    /// Opens a manifest for the lock that readers share and cleanup tests, if the store is on a disk.
+    pub(crate) fn pin_file(&self, key: &str) -> Result<Option<File>> {
+        if self.root.is_remote() { Ok(None) } else { self.medium().open(&self.key(key)) }
     }
 
     pub(crate) fn numbers(&self, folder: &str) -> Result<Vec<u64>> {
@@ -192,11 +202,8 @@ impl Store {
 
     fn open(&self, folder: &str, number: u64) -> Result<Option<Version>> {
         let key = numbered(folder, number);
-        let pin = match File::open(self.folder.join(&key)) {
-            Err(error) if error.kind() == NotFound => return Ok(None),
-            pin => pin.map_err(self.failed(&key))?,
-        };
-        pin.lock_shared().map_err(self.failed(&key))?;
+        let pin = self.pin_file(&key)?;
+        pin.iter().try_for_each(File::lock_shared).map_err(|error| Error::io(self.place(&key), error))?;
         // Reading by name, after the lock, shows that cleanup did not get there first.
         let Some(bytes) = self.get(&key)? else { return Ok(None) };
         let place = format!("the manifest {}", self.place(&key));
@@ -205,18 +212,18 @@ impl Store {
         if manifest.number != number {
             return Err(damaged(&place, format!("it holds version {}", manifest.number)));
         }
-        Ok(Some(Version { manifest, files: self.files(), _pin: Some(pin) }))
+        Ok(Some(Version { manifest, files: self.files(), _pin: pin }))
     }
 
     /// The error for asking something of a model that has no version.
     pub fn unrefreshed(&self) -> Error {
         Error::model(format!(
             "{} holds no version of the model yet; run `tidemill refresh` first",
-            self.folder.display()
+            self.place("").trim_end_matches('/')
         ))
     }
 
     pub fn files(&self) -> Arc<Files> {
-        Arc::new(Files::new(self.folder.join(DATA)))
+        Arc::new(Files::new(self))
     }
 }

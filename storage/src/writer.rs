@@ -1,23 +1,22 @@
 //! The one writer of a model: data files first, then the manifest that makes them a version.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{File, TryLockError};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use arrow::buffer::Buffer;
 use bytes::Bytes;
-use object_store::{ObjectStoreExt, PutPayload};
+use object_store::PutPayload;
 use parking_lot::Mutex;
 use tidemill_model::{Cancel, Error, ErrorKind, Result};
 
 use crate::encoding::ALIGNMENT;
 use crate::files::{Part, new_name, stored_len};
 use crate::manifest::{self, Blob, Deleted, Manifest, Segment, Tables, Unpublished};
-use crate::parallel::{Gate, block_on, cores};
+use crate::medium::{Care, Lock};
+use crate::parallel::{Gate, cores};
 use crate::row_id::checksum;
-use crate::store::{DATA, DRAFTS, HISTORY, Summary, VERSIONS, numbered};
+use crate::store::{DATA, DRAFTS, Summary, VERSIONS, numbered};
 use crate::{Files, Store, envelope};
 
 /// A smaller segment waits in memory to share a file, since syncing costs by the file more than by the byte.
@@ -36,85 +35,52 @@ pub struct Writer {
     /// What this writer and its forks hold in memory.
     held_bytes: Arc<AtomicUsize>,
     held: Mutex<Vec<Blob>>,
-    _lock: Arc<File>,
+    pub(crate) lock: Arc<dyn Lock>,
 }
 
 impl Store {
-    pub(crate) fn create(&self) -> Result<()> {
-        if !self.folder().join(HISTORY).is_dir() {
-            for folder in [DATA, VERSIONS, HISTORY] {
-                std::fs::create_dir_all(self.folder().join(folder)).map_err(self.failed(folder))?;
-            }
-            self.sync("")?;
-            // The folders above may be closed to us, and then are not ours to have made.
-            ["..", "../.."].into_iter().for_each(|above| drop(self.sync(above)));
-        }
-        Ok(())
-    }
-
     /// Takes the model's writer lock. If another writer has it, calls `on_wait` once and waits.
     pub fn writer(&self, cancel: &Cancel, on_wait: impl FnOnce()) -> Result<Writer> {
-        self.create()?;
-        let lock = File::create(self.folder().join("lock")).map_err(self.failed("lock"))?;
-        let mut on_wait = Some(on_wait);
-        while let Err(error) = lock.try_lock() {
-            let TryLockError::WouldBlock = error else { return Err(self.failed("lock")(error)) };
-            on_wait.take().into_iter().for_each(|on_wait| on_wait());
-            cancel.sleep(Duration::from_millis(20))?;
-        }
-        let (held_bytes, held) = Default::default();
-        Ok(Writer {
-            store: self.clone(),
-            files: self.files(),
-            writes: Gate::new(cores(), None),
-            held_bytes,
-            held,
-            _lock: Arc::new(lock),
-        })
-    }
-
-    /// object_store's local store leaves syncing to its caller.
-    pub(crate) fn sync(&self, key: &str) -> Result<()> {
-        let path = self.folder().join(key);
-        if cfg!(windows) && path.is_dir() {
-            return Ok(());
-        }
-        File::options()
-            .read(true)
-            .write(cfg!(windows))
-            .open(path)
-            .and_then(|file| file.sync_all())
-            .map_err(self.failed(key))
-    }
-
-    pub(crate) fn put(&self, key: &str, payload: impl Into<PutPayload>) -> Result<()> {
-        block_on(self.objects()?.put(&key.into(), payload.into())).map(drop).map_err(self.failed(key))
-    }
-
-    pub(crate) fn delete(&self, key: &str) -> Result<()> {
-        match std::fs::remove_file(self.folder().join(key)) {
-            Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(self.failed(key)(error)),
-            _ => Ok(()),
-        }
+        let (store, (held_bytes, held)) = (Self::new(self.root(), &self.name()), Default::default());
+        let lock = store.wait_for("lock", cancel, on_wait)?.into();
+        let writer = Writer { files: store.files(), store, writes: Gate::new(cores(), None), held_bytes, held, lock };
+        writer.fence().map(|()| writer)
     }
 }
 
 impl Writer {
+    /// A writer that was replaced may still be about to commit. So the number that it would take is used up.
+    fn fence(&self) -> Result<()> {
+        while self.lock.was_taken_over()
+            && let Some(crate::Version { manifest, .. }) = self.store.latest()?
+        {
+            let copy = Manifest {
+                number: manifest.number + 1,
+                restores: manifest.restores.or(Some(manifest.number)),
+                ..manifest
+            };
+            match self.commit(&copy) {
+                Err(error) if error.kind() == ErrorKind::Conflict => self.lock.confirm()?,
+                outcome => return outcome,
+            }
+        }
+        Ok(())
+    }
+
     pub fn store(&self) -> &Store {
         &self.store
     }
 
     /// A writer for work beside other work, which lets go of what it holds on its own.
     pub fn fork(&self) -> Self {
-        let (files, held_bytes, _lock) =
-            (Arc::clone(&self.files), Arc::clone(&self.held_bytes), Arc::clone(&self._lock));
+        let (files, held_bytes, lock) = (Arc::clone(&self.files), Arc::clone(&self.held_bytes), Arc::clone(&self.lock));
         Self {
             store: self.store.clone(),
             files,
             writes: Arc::clone(&self.writes),
             held_bytes,
             held: Mutex::default(),
-            _lock,
+            lock,
         }
     }
 
@@ -137,8 +103,11 @@ impl Writer {
     fn write_file(&self, parts: Vec<Buffer>) -> Result<String> {
         let name = new_name(parts.iter().map(Buffer::len).sum());
         let key = format!("{DATA}/{name}");
-        self.store.put(&key, parts.into_iter().map(|part| Bytes::from_owner(Part(part))).collect::<PutPayload>())?;
-        self.store.sync(&key)?;
+        self.store.put(
+            &key,
+            parts.into_iter().map(|part| Bytes::from_owner(Part(part))).collect::<PutPayload>(),
+            Care::Data,
+        )?;
         Ok(name)
     }
 
@@ -235,17 +204,21 @@ impl Writer {
         manifest::check(&manifest.tables).map_err(Error::bug)?;
         let store = &self.store;
         let summary = Summary { created_at: manifest.created_at, files: manifest::files_of(&manifest.tables) };
-        let (staged, key) = (format!("{VERSIONS}/staged"), numbered(folder, manifest.number));
-        store.sync(DATA)?;
-        // The number must never name a file whose bytes are not yet on disk.
-        store.put(&staged, envelope::seal(&[envelope::line(&summary)?, envelope::line(manifest)?]))?;
-        store.sync(&staged)?;
-        match block_on(store.objects()?.copy_if_not_exists(&staged.as_str().into(), &key.as_str().into())) {
-            Err(object_store::Error::AlreadyExists { .. }) => Err(Error::new(
+        let (key, bytes) = (
+            numbered(folder, manifest.number),
+            envelope::seal(&[envelope::line(&summary)?, envelope::line(manifest)?]),
+        );
+        self.lock.confirm()?;
+        let created = store.medium().create(&store.key(&key), bytes.clone().into(), &store.key(DATA));
+        match created {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(Error::new(
                 ErrorKind::Conflict,
                 format!("another writer made {} first; run again", store.place(&key)),
             )),
-            linked => linked.map_err(store.failed(&key)).and_then(|()| store.sync(folder)),
+            // Readers may see it although its answer was lost, and then the run has not failed.
+            Err(_) if store.get(&key).is_ok_and(|found| found.is_some_and(|found| found == bytes)) => Ok(()),
+            Err(error) => Err(error),
         }
     }
 
@@ -261,10 +234,11 @@ impl Writer {
     }
 
     pub fn save_unpublished(&self, unpublished: &Unpublished) -> Result<()> {
+        self.lock.confirm()?;
         if unpublished.is_empty() {
             return self.store.delete(UNPUBLISHED);
         }
-        self.store.put(UNPUBLISHED, envelope::seal(&[envelope::line(unpublished)?]))
+        self.store.put(UNPUBLISHED, envelope::seal(&[envelope::line(unpublished)?]), Care::None)
     }
 }
 

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use chrono::{DateTime, NaiveDate, TimeDelta, Utc};
 use tidemill::blocking::{Model, Store};
-use tidemill::{Load, QueryOptions, RefreshOptions, Result, StoreOptions, TableReport};
+use tidemill::{BucketOptions, Load, QueryOptions, RefreshOptions, Result, StoreOptions, TableReport};
 
 pub use self::mariadb::{Mariadb, feed, free_port};
 pub use self::objects::Listening;
@@ -21,11 +21,16 @@ pub use self::postgres::{Database, Session, server};
 pub use self::proxy::{Fault, Proxy};
 pub use self::served::{ADMIN_PASSWORD, Served, python};
 
+const BUCKET: &str = "s3://bucket/store";
+const LEASE_SECONDS: u64 = 6;
+
 pub const PLAIN: QueryOptions = QueryOptions { no_cache: true, plain: true };
 
 pub struct Project {
     folder: tempfile::TempDir,
     now: Arc<Mutex<DateTime<Utc>>>,
+    /// The address of an S3 server that holds the store.
+    pub objects: Option<String>,
 }
 
 pub fn day(text: &str) -> NaiveDate {
@@ -110,7 +115,7 @@ pub fn assert_mentions(message: impl ToString, parts: &[&str]) {
 impl Project {
     /// The clock starts at noon on 2025-03-20.
     pub fn new(model: &str) -> Self {
-        let project = Self { folder: tempfile::tempdir().unwrap(), now: Arc::default() };
+        let project = Self { folder: tempfile::tempdir().unwrap(), now: Arc::default(), objects: None };
         project.set_day("2025-03-20");
         project.write("model.toml", format!("name = 'shop'\n{model}"));
         project
@@ -145,17 +150,34 @@ impl Project {
         *now
     }
 
+    fn bucket_settings(&self) -> impl Iterator<Item = (&str, &str)> {
+        let login = [("AWS_REGION", "us-east-1"), ("AWS_ACCESS_KEY_ID", "test"), ("AWS_SECRET_ACCESS_KEY", "test")];
+        self.objects.iter().flat_map(move |url| login.into_iter().chain([("AWS_ENDPOINT", url.as_str())]))
+    }
+
     pub fn options(&self, options: StoreOptions) -> StoreOptions {
         let now = Arc::clone(&self.now);
         StoreOptions {
             clock: Some(Arc::new(move || *now.lock().unwrap())),
             key_file: Some(self.path("key")),
+            bucket: BucketOptions {
+                settings: Vec::from_iter(
+                    self.bucket_settings().map(|(name, value)| (name.to_lowercase(), value.to_owned())),
+                ),
+                cache_folder: Some(self.path("cache")),
+                lease: Some(std::time::Duration::from_secs(LEASE_SECONDS)),
+                ..BucketOptions::default()
+            },
             ..options
         }
     }
 
     pub fn open_with(&self, options: StoreOptions) -> Result<Model> {
-        Store::open_with(self.path(".tidemill"), self.options(options))?.model(self.path("model.toml"))
+        Store::open_with(
+            self.objects.as_ref().map_or(self.path(".tidemill"), |_| BUCKET.into()),
+            self.options(options),
+        )?
+        .model(self.path("model.toml"))
     }
 
     pub fn add_to_model(&self, more: &str) {
@@ -243,10 +265,11 @@ impl Project {
     /// The `tidemill` program, in the project's folder.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tidemill"));
-        command
-            .current_dir(self.folder.path())
-            .env("TIDEMILL_KEY_FILE", self.path("key"))
-            .args(arguments.split_whitespace());
+        command.current_dir(self.folder.path()).env("TIDEMILL_KEY_FILE", self.path("key")).envs(self.bucket_settings());
+        if self.objects.is_some() {
+            command.args(["--store", BUCKET, "--cache-dir", "cache", "--lease", &LEASE_SECONDS.to_string()]);
+        }
+        command.args(arguments.split_whitespace());
         command
     }
 

@@ -191,6 +191,13 @@ impl Cache {
         self.held.lock().models.contains_key(name)
     }
 
+    /// What neither jobs nor models in use take.
+    pub fn free_bytes(&self) -> u64 {
+        let held = self.held.lock();
+        let in_use: u64 = held.models.values().filter(|loaded| loaded.leases > 0).map(|loaded| loaded.bytes).sum();
+        self.budget.saturating_sub(held.job_bytes + in_use)
+    }
+
     /// The loaded models, and the bytes that they and the jobs are charged.
     pub fn used(&self) -> (usize, u64) {
         let held = self.held.lock();

@@ -57,7 +57,15 @@ impl Directory {
 
     /// The model as it is published now, by whichever process.
     pub fn entry(&self, name: &str) -> Result<Option<Arc<Entry>>> {
-        let files = self.store.files_of(name);
+        self.entry_in(name, &self.store.files_of(name).lagging())
+    }
+
+    /// As [`Self::entry`], for a job, which must not miss a version of a moment ago.
+    pub fn current(&self, name: &str) -> Result<Option<Arc<Entry>>> {
+        self.entry_in(name, &self.store.files_of(name))
+    }
+
+    fn entry_in(&self, name: &str, files: &tidemill_storage::Store) -> Result<Option<Arc<Entry>>> {
         let Some(latest) = files.versions()?.pop() else { return Ok(None) };
         if let Some(known) = self.known.lock().get(name).filter(|known| known.version == latest) {
             return Ok(Some(Arc::clone(known)));

@@ -52,7 +52,7 @@ impl Node {
                 job.user, job.model
             )));
         }
-        let entry = self.directory.entry(&job.model)?;
+        let entry = self.directory.current(&job.model)?;
         let published = entry.as_ref().map(|entry| (Arc::clone(&entry.model), entry.version));
         let (model, mut seen) = job.definition.clone().or(published).ok_or_else(|| no_such_model(&job.model))?;
         // What the same user sent just before is no surprise to them.
@@ -90,8 +90,13 @@ impl Node {
             self.record(&mut job, status, error.clone()).unwrap_or_else(|error| self.log(error));
         }
         self.transact(|queue| {
-            let own = queue.jobs.iter().position(|other| other.model == job.model && other.node == job.node);
-            match own.and_then(|at| queue.jobs.remove(at)).and_then(|own| own.cancelled_by) {
+            let own = queue
+                .jobs
+                .iter()
+                .position(|other| (&other.model, other.run_id, &other.node) == (&job.model, job.run_id, &job.node));
+            // Else another node has taken it over.
+            let Some(own) = own.and_then(|at| queue.jobs.remove(at)) else { return Ok(()) };
+            match own.cancelled_by {
                 None if status == RunStatus::Cancelled && self.scheduler.stopping.check().is_err() => {
                     self.enqueue(queue, Job { run_id: 0, node: None, ..job.clone() }, true)?;
                 }

@@ -76,7 +76,7 @@ pub struct ScheduleStatus {
 }
 
 /// The node, as one user sees it.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Default, Serialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "as above")]
 pub struct ServiceStatus {
@@ -131,6 +131,15 @@ impl Service {
     /// The node's mode and memory, and the caller's standing.
     pub fn status(&self, identity: &Identity) -> Result<ServiceStatus> {
         let node = &self.node;
+        if let Some((_, viewer)) = &identity.scope {
+            let (user, mode) = (viewer.name.clone(), node.options.mode);
+            return node.is_admin(identity).map(|admin| ServiceStatus {
+                user,
+                admin,
+                mode,
+                ..ServiceStatus::default()
+            });
+        }
         Ok(ServiceStatus {
             user: identity.name().to_owned(),
             admin: node.is_admin(identity)?,

@@ -5,6 +5,7 @@ mod directory;
 mod jobs;
 mod manage;
 mod notices;
+mod placement;
 mod queries;
 mod queue;
 mod scheduler;
@@ -22,6 +23,7 @@ use self::cache::Cache;
 use self::directory::{Directory, Entry};
 pub use self::manage::{ModelDetails, ModelStatus, ScheduleStatus, ServiceStatus, TableDetails};
 pub use self::notices::Mail;
+pub use self::placement::Placement;
 use self::queries::Counters;
 pub use self::queries::{Asked, Pinned};
 pub use self::queue::JobRequest;
@@ -52,6 +54,8 @@ pub struct ServiceOptions {
     pub mode: Mode,
     /// For loaded models, refreshes and queries together. By default, half of what the machine or container has.
     pub memory_bytes: Option<usize>,
+    /// The part of that, up to half, which the program itself takes.
+    pub program_bytes: usize,
     /// The most refreshes at once. By default, two.
     pub max_jobs: Option<usize>,
     /// Cores for refreshes alone. By default all are shared, with queries first.
@@ -60,6 +64,8 @@ pub struct ServiceOptions {
     pub equal_priority: bool,
     /// Fire no schedule on this node. Queued jobs still run.
     pub no_schedules: bool,
+    /// Which node of a store a job goes to. Give every node the same.
+    pub placement: Placement,
     /// How owners are mailed.
     pub mail: Option<Mail>,
     /// Where the relative paths of a model start that has never been published from a file. By default, the current folder.
@@ -113,9 +119,11 @@ impl Service {
                 cores()
             )));
         }
-        // A quarter is for running queries, and a quarter for the program itself and what the allocator holds on to.
+
         let memory_bytes = options.memory_bytes.unwrap_or_else(crate::store::default_memory_bytes);
-        let (query_memory_bytes, query_threads) = (Some(memory_bytes / 4), reserved.map(|count| cores() - count));
+        // Half is for models and jobs, a quarter for running queries, and a quarter for what the allocator holds on to.
+        let usable_bytes = memory_bytes - options.program_bytes.min(memory_bytes / 2);
+        let (query_memory_bytes, query_threads) = (Some(usable_bytes / 4), reserved.map(|count| cores() - count));
         let mut store =
             Store::open_with(folder, StoreOptions { query_memory_bytes, query_threads, ..options.store.clone() })?;
         if let Some(reserved) = reserved {
@@ -126,7 +134,7 @@ impl Service {
         let node = Arc::new(Node {
             accounts: store.accounts(),
             directory: Directory::new(&store),
-            cache: Cache::new(&store, memory_bytes as u64 / 2, options.mode, &usage),
+            cache: Cache::new(&store, usable_bytes as u64 / 2, options.mode, &usage),
             share: reserved
                 .map(Share::Last)
                 .or((options.mode == Mode::Both && !options.equal_priority && cfg!(target_os = "linux"))
@@ -162,6 +170,7 @@ impl Service {
     pub fn shut_down(&self) {
         self.node.scheduler.stop();
         self.node.scheduler.join();
+        self.node.usage.flush(chrono::DateTime::<chrono::Utc>::MAX_UTC).unwrap_or_else(|error| self.node.log(error));
     }
 }
 
@@ -190,6 +199,15 @@ impl Node {
     fn require(&self, identity: &Identity, model: &str, needed: Right) -> Result<Right> {
         match self.right(identity, model)?.filter(|_| tidemill_model::check_name(model).is_ok()) {
             None => Err(no_such_model(model)),
+            Some(right)
+                if right < needed
+                    && self
+                        .directory
+                        .last_known(model)
+                        .is_some_and(|entry| self.require_role(identity, &entry.model).is_err()) =>
+            {
+                Err(no_such_model(model))
+            }
             Some(right) if right < needed => Err(Error::denied(format!(
                 "this needs the {} right on `{model}`, and {} is a {}",
                 needed.word(),
@@ -204,7 +222,7 @@ impl Node {
     fn open(&self, identity: &Identity, model: &str, needed: Right) -> Result<Arc<Entry>> {
         self.require(identity, model, needed)?;
         let entry = self.directory.entry(model)?.ok_or_else(|| no_such_model(model))?;
-        match self.store.files_of(model).state()?.deleted {
+        match self.store.files_of(model).lagging().state()?.deleted {
             Some(act) => Err(Error::new(ErrorKind::NotFound, format!("the model `{model}` was deleted by {}", act.by))),
             None => self.require_role(identity, &entry.model).map(|()| entry),
         }

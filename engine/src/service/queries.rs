@@ -224,7 +224,7 @@ impl Service {
 
     /// The names and descriptions of the measures that the user can query.
     pub async fn measures(&self, asked: &Asked) -> Result<Vec<(String, Option<String>)>> {
-        self.with_session(asked, |session| async move { Ok(session.measures().await) }).await
+        self.with_session(asked, |session| async move { Ok(session.measures()) }).await
     }
 
     /// The tables and views that the user can query, with their columns.

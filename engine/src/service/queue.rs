@@ -58,6 +58,8 @@ pub(super) struct Queue {
     /// Each model and matter that the owners have been told of, until it is well again.
     pub spells: BTreeSet<(String, String)>,
     pub outbox: Vec<Notice>,
+    /// Those that run jobs.
+    pub nodes: BTreeMap<String, super::placement::Standing>,
 }
 
 impl Node {

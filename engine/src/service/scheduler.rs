@@ -1,7 +1,6 @@
 //! The loop that fires schedules, starts jobs, and takes over those of nodes that have died.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs::File;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -9,13 +8,17 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use tidemill_model::{Cancel, Result};
 use tidemill_storage::history::RunStatus;
+use tidemill_storage::medium::Lock;
 use tidemill_storage::parallel::caught;
 
+use super::placement::{MEMORY_STEP_BYTES, Standing};
 use super::queue::{Job, Queue};
 use super::{Mode, Node, Service};
 use crate::{random_text, threads};
 
 const TICK: Duration = Duration::from_millis(250);
+/// Each request to object storage is paid for.
+const REMOTE_TICK: Duration = Duration::from_secs(2);
 const JOBS_MAX: usize = 2;
 /// A job that has been running when its node died this often may be the cause.
 const CRASHES_MAX: u32 = 2;
@@ -30,7 +33,7 @@ pub(super) struct Scheduler {
     pub files: tidemill_storage::Store,
     pub id: String,
     /// Other nodes test this lock to see whether this one lives.
-    alive: Mutex<Option<File>>,
+    alive: Mutex<Option<Box<dyn Lock>>>,
     pub stopping: Cancel,
     signals: Mutex<Signals>,
     woken: Condvar,
@@ -74,7 +77,7 @@ impl Scheduler {
             drop(thread.join());
         }
         self.alive.lock().take();
-        self.files.is_held(&lock_name(&self.id));
+        drop(self.files.is_held(&lock_name(&self.id)));
     }
 }
 
@@ -88,7 +91,11 @@ impl Node {
                 if std::mem::replace(&mut signals.last_error, error.clone()) != error && !error.is_empty() {
                     node.log(format_args!("the scheduler: {error}"));
                 }
-                node.scheduler.woken.wait_while_for(&mut signals, |signals| !signals.is_woken, TICK);
+                node.scheduler.woken.wait_while_for(
+                    &mut signals,
+                    |signals| !signals.is_woken,
+                    if node.store.root.is_remote() { REMOTE_TICK } else { TICK },
+                );
                 signals.is_woken = false;
             }
         })
@@ -96,7 +103,20 @@ impl Node {
 
     /// Puts the jobs of dead nodes back at the head of the queue.
     fn take_over(&self, queue: &mut Queue) -> Result<()> {
-        let is_dead = |node: &String| *node != self.scheduler.id && !self.scheduler.files.is_held(&lock_name(node));
+        let (scheduler, mut dead) = (&self.scheduler, BTreeSet::new());
+        // Another node has taken this one for dead, and has its jobs.
+        if !queue.nodes.contains_key(&scheduler.id)
+            && let Some(alive) = scheduler.alive.lock().as_mut().filter(|alive| alive.confirm().is_err())
+        {
+            scheduler.running.lock().values().for_each(Cancel::cancel);
+            *alive = scheduler.files.hold(&lock_name(&scheduler.id))?;
+        }
+        let named = BTreeSet::from_iter(queue.nodes.keys().chain(queue.jobs.iter().flat_map(|job| &job.node)));
+        for node in named.into_iter().filter(|node| **node != scheduler.id) {
+            dead.extend((!scheduler.files.is_held(&lock_name(node))?).then(|| node.clone()));
+        }
+        queue.nodes.retain(|node, _| !dead.contains(node));
+        let is_dead = |node: &String| dead.contains(node);
         let (orphans, rest): (Vec<Job>, Vec<Job>) =
             queue.jobs.drain(..).partition(|job| job.node.as_ref().is_some_and(is_dead));
         queue.jobs = rest.into();
@@ -114,22 +134,41 @@ impl Node {
         Ok(())
     }
 
+    fn standing(&self, queue: &Queue) -> Standing {
+        let waiting = queue.jobs.iter().filter(|job| job.node.is_none() && self.cache.is_loaded(&job.model));
+        Standing {
+            jobs_max: if self.scheduler.stopping.check().is_ok() {
+                self.options.max_jobs.unwrap_or(JOBS_MAX)
+            } else {
+                0
+            },
+            free_memory: self.cache.free_bytes() / MEMORY_STEP_BYTES,
+            loaded: waiting.map(|job| job.model.clone()).collect(),
+            last_turn: queue.nodes.get(&self.scheduler.id).map_or(0, |own| own.last_turn),
+        }
+    }
+
     /// Claims the first waiting jobs whose models are free, for as long as there is room.
     fn claim(self: &Arc<Self>, queue: &mut Queue) -> Vec<(Job, super::cache::Room)> {
         let mut busy: BTreeSet<String> =
             queue.jobs.iter().filter(|job| job.node.is_some()).map(|job| job.model.clone()).collect();
-        let own = queue.jobs.iter().filter(|job| job.node.as_ref() == Some(&self.scheduler.id)).count();
-        let (free, mut claimed) = (self.options.max_jobs.unwrap_or(JOBS_MAX).saturating_sub(own), Vec::new());
-        for job in queue.jobs.iter_mut().filter(|job| job.node.is_none()) {
-            if claimed.len() == free || self.scheduler.stopping.check().is_err() {
+        let (id, mut claimed) = (&self.scheduler.id, Vec::new());
+        for at in 0..=queue.jobs.len() {
+            let own = self.standing(queue);
+            queue.nodes.insert(id.clone(), own);
+            let Some(job) = queue.jobs.get(at).filter(|job| job.node.is_none() && busy.insert(job.model.clone()))
+            else {
+                continue;
+            };
+            if queue.chosen(&job.model, self.options.placement) != Some(id) {
                 break;
             }
-            if busy.insert(job.model.clone()) {
-                // Jobs behind one that waits for room wait too, or it might never get any.
-                let Some(room) = self.cache.try_reserve(self.room_for(job)) else { return claimed };
-                job.node = Some(self.scheduler.id.clone());
-                claimed.push((job.clone(), room));
-            }
+            // Jobs behind one that waits for room wait too, or it might never get any.
+            let Some(room) = self.cache.try_reserve(self.room_for(job)) else { return claimed };
+            let turn = queue.nodes.values().map(|node| node.last_turn).max().unwrap_or(0) + 1;
+            queue.nodes.entry(id.clone()).or_default().last_turn = turn;
+            queue.jobs[at].node = Some(id.clone());
+            claimed.push((queue.jobs[at].clone(), room));
         }
         self.cache.want_nothing();
         claimed
@@ -145,6 +184,7 @@ impl Node {
         }
         let is_served = |name: &str| served.binary_search_by_key(&name, |(entry, _)| &entry.model.name).is_ok();
         self.cache.retain(is_served);
+        first_error = first_error.and(self.usage.flush(self.now()));
         if self.options.mode == Mode::Query {
             return first_error;
         }

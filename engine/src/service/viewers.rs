@@ -97,6 +97,7 @@ impl Service {
         node.require(issuer, model, Right::Reader)?;
         let entry = node.directory.entry(model)?.ok_or_else(|| no_such_model(model))?;
         if issuer.scope.is_some() || !node.may_issue(issuer, &entry.model, viewer.role.as_ref())? {
+            node.require_role(issuer, &entry.model)?;
             return Err(Error::denied(format!(
                 "`{model}` has no role `{}` that you may issue tokens for",
                 viewer.role.unwrap_or_default()

@@ -8,8 +8,10 @@ use std::collections::BTreeSet;
 use sqlparser::ast::{BinaryOperator, Expr, Ident};
 
 use super::formula::{Formulas, Outcome, Scope, Shift, change_each};
-use crate::relationships::{Link, Paths};
+use crate::relationships::{End, Link, Paths};
 use crate::syntax::folded;
+
+const PERIODS: [&str; 7] = ["year", "yr", "quarter", "qtr", "month", "week", "period"];
 
 /// An expression whose columns all name their tables.
 #[derive(Clone)]
@@ -19,7 +21,7 @@ struct Placed {
     columns: BTreeSet<(String, String)>,
 }
 
-fn conjuncts<'a>(condition: &'a Expr, parts: &mut Vec<&'a Expr>) {
+pub(super) fn conjuncts<'a>(condition: &'a Expr, parts: &mut Vec<&'a Expr>) {
     match condition {
         Expr::BinaryOp { left, op: BinaryOperator::And, right } => {
             [left, right].into_iter().for_each(|side| conjuncts(side, parts))
@@ -59,6 +61,24 @@ impl Formulas<'_> {
         Ok(Placed { sql: expr.to_string(), columns })
     }
 
+    /// `expr` with the calculated columns of `fact` written out, and the date that joins it to a calendar as the calendar's.
+    fn by_date(&mut self, expr: &Expr, fact: &str, calendar: Option<&Link>) -> Outcome<Expr> {
+        let mut expr = expr.clone();
+        change_each(&mut expr, |expr| {
+            let is_column = matches!(expr, Expr::Identifier(_) | Expr::CompoundIdentifier(_));
+            let column = if is_column { self.placed(expr, fact)?.columns.pop_first() } else { None };
+            let Some((_, column)) = column.filter(|(table, _)| table == fact) else { return Ok(None) };
+            if let Some(link) = calendar.filter(|link| link.from.columns[0].eq_ignore_ascii_case(&column)) {
+                return self.texts.expression(&String::from_iter(link.to.qualified())).map(Some);
+            }
+            let sql = self.model.tables[fact].calculated.iter().find(|(name, _)| name.eq_ignore_ascii_case(&column));
+            let Some(inner) = sql.map(|(_, sql)| self.texts.expression(sql)).transpose()? else { return Ok(None) };
+            self.count_use()?;
+            Ok(Some(Expr::Nested(Box::new(self.by_date(&inner, fact, calendar)?))))
+        })?;
+        Ok(expr)
+    }
+
     /// Takes the groups and filters of the calendar off the rows, and returns a join that gives each row its periods.
     fn periods(
         &mut self,
@@ -78,7 +98,21 @@ impl Formulas<'_> {
             }
             Ok(count > 0)
         };
-        groups.iter().chain(&*filters).try_for_each(|own| is_of_time(own).map(drop))?;
+        for own in groups.iter().chain(&*filters) {
+            let is_period = |name: &str| name.split('_').any(|word| PERIODS.contains(&word));
+            if let Some((_, name)) = own
+                .columns
+                .iter()
+                .find(|(table, name)| table == fact && is_period(name))
+                .filter(|_| is_of_time(own) == Ok(false))
+            {
+                return Err(format!(
+                    "`{name}` looks like a period, which a measure with `date` cannot move; compute it from `{}`",
+                    shift.column
+                ));
+            }
+            is_of_time(own)?;
+        }
         let (table, column) = (self.texts.name(&shift.table), self.texts.name(&shift.column));
         let day = format!("CAST(date_trunc('day', {table}.{column}) AS date)");
         let moved = match shift.years_back {
@@ -86,9 +120,13 @@ impl Formulas<'_> {
             years => format!("CAST({day} + INTERVAL '{years} years' AS date)"),
         };
         let calendar = if shift.table == fact {
-            format!("(SELECT DISTINCT {moved} AS {column} FROM {table}) AS {table}")
+            let end = format!("CAST(date_trunc('year', max({moved})) + INTERVAL '1 year' AS date) - 1");
+            let span = format!("SELECT min({moved}) AS _first, {end} AS _last FROM public.{table}");
+            format!(
+                "(SELECT unnest(generate_series(_first, _last, INTERVAL '1 day')) AS {column} FROM ({span}) AS _span) AS {table}"
+            )
         } else {
-            table
+            format!("public.{table}")
         };
         let chosen = conditions(&Vec::from_iter(filters.extract_if(.., |own| is_of_time(own) == Ok(true))));
         let mut keys = Vec::new();
@@ -111,13 +149,38 @@ impl Formulas<'_> {
 
     /// The groups, and the aggregates of `scope`, with NULL for all others.
     fn part(&mut self, scope: &Scope, groups: &[Expr], filter: Option<&Expr>, links: &[Link]) -> Outcome<String> {
-        let (fact, mut parts) = (scope.table.as_str(), Vec::new());
+        let (fact, mut parts, mut shift) = (scope.table.as_str(), Vec::new(), scope.shift.clone());
+        let all = Paths::from(fact, &Vec::from_iter(links));
+        let used =
+            Vec::from_iter(links.iter().filter(|link| scope.using.contains(&link.name) && all.reach(&link.from.table)));
+        let followed = Vec::from_iter(links.iter().filter(|link| {
+            used.contains(link) || link.is_active && !used.iter().any(|other| other.to.table == link.to.table)
+        }));
+        let is_date = |end: &End| {
+            shift.as_ref().is_some_and(|shift| {
+                end.table == shift.table
+                    && matches!(&end.columns[..], [only] if only.eq_ignore_ascii_case(&shift.column))
+            })
+        };
+        let calendar = followed.iter().copied().find(|link| {
+            link.from.table == fact && link.to.table != fact && (is_date(&link.from) || is_date(&link.to))
+        });
+        if let Some((shift, link)) = shift.as_mut().zip(calendar) {
+            (shift.table, shift.column) = (link.to.table.clone(), link.to.columns[0].to_ascii_lowercase());
+        }
         match filter {
-            Some(filter) if scope.shift.is_some() => conjuncts(filter, &mut parts),
+            Some(filter) if shift.is_some() => conjuncts(filter, &mut parts),
             whole => parts.extend(whole),
         }
-        let mut groups = groups.iter().map(|group| self.placed(group, fact)).collect::<Outcome<Vec<_>>>()?;
-        let mut filters = parts.into_iter().map(|part| self.placed(part, fact)).collect::<Outcome<Vec<_>>>()?;
+        let mut place = |expr: &Expr| {
+            if shift.is_some() {
+                self.by_date(expr, fact, calendar).and_then(|expr| self.placed(&expr, fact))
+            } else {
+                self.placed(expr, fact)
+            }
+        };
+        let mut groups = groups.iter().map(&mut place).collect::<Outcome<Vec<_>>>()?;
+        let mut filters = parts.into_iter().map(place).collect::<Outcome<Vec<_>>>()?;
         let aggregates = self
             .aggregates
             .clone()
@@ -125,27 +188,23 @@ impl Formulas<'_> {
             .map(|(own, expr)| (own == *scope).then(|| self.placed(&expr, fact)).transpose());
         let aggregates = aggregates.collect::<Outcome<Vec<_>>>()?;
 
-        let is_used = |link: &Link| scope.using.contains(&link.name);
-        let is_followed = |link: &&Link| {
-            is_used(link) || link.is_active && !links.iter().any(|other| is_used(other) && other.is_beside(link))
-        };
-        let (paths, mut joined) =
-            (Paths::from(fact, &Vec::from_iter(links.iter().filter(is_followed))), Vec::<&Link>::new());
+        let (paths, mut joined) = (Paths::from(fact, &followed), Vec::<&Link>::new());
         let named = groups.iter().chain(&filters).chain(aggregates.iter().flatten()).flat_map(|own| &own.columns);
-        for table in named.map(|(table, _)| table).chain(scope.shift.as_ref().map(|shift| &shift.table)) {
+        for table in named.map(|(table, _)| table).chain(shift.as_ref().map(|shift| &shift.table)) {
             for link in paths.to(table)? {
                 joined.extend(Some(link).filter(|link| !joined.contains(link)));
             }
         }
-        let mut from = self.texts.name(fact);
+        // With its schema, so that no WITH can take its place.
+        let mut from = format!("public.{}", self.texts.name(fact));
         for link in joined {
             from += &format!(
-                " LEFT JOIN {} ON {}",
+                " LEFT JOIN public.{} ON {}",
                 self.texts.name(&link.to.table),
                 self.texts.expression(&link.condition())?
             );
         }
-        if let Some(shift) = &scope.shift {
+        if let Some(shift) = &shift {
             from += &self.periods(shift, fact, &mut groups, &mut filters)?;
         }
         let keys = groups.iter().enumerate().map(|(at, group)| format!("{} AS _g{at}", group.sql));

@@ -128,6 +128,14 @@ impl<'a> Formulas<'a> {
         Expr::value(Value::Placeholder(format!("$m{at}")))
     }
 
+    pub fn count_use(&mut self) -> Outcome<()> {
+        self.uses += 1;
+        if self.open.len() == DEPTH_MAX || self.uses > USES_MAX {
+            return Err(format!("measures may nest {DEPTH_MAX} deep, and be used {USES_MAX} times in a SELECT"));
+        }
+        Ok(())
+    }
+
     /// The formula of the measure that `expr` calls, if it calls one.
     pub fn of_call(&mut self, expr: &Expr, scope: &Scope) -> Outcome<Option<Expr>> {
         called(expr)?.map(|name| self.of(&self.texts.restored(name), scope.clone())).transpose()
@@ -144,10 +152,7 @@ impl<'a> Formulas<'a> {
                 self.open[start..].join(" -> ")
             ));
         }
-        self.uses += 1;
-        if self.open.len() == DEPTH_MAX || self.uses > USES_MAX {
-            return Err(format!("measures may nest {DEPTH_MAX} deep, and be used {USES_MAX} times in a SELECT"));
-        }
+        self.count_use()?;
         self.open.push(name);
         scope.using.extend(measure.using.iter().cloned());
         let formula = match (&measure.sql, measure.year_to_date.as_ref().or(measure.same_period_last_year.as_ref())) {

@@ -2,6 +2,7 @@
 
 mod compile;
 mod formula;
+mod joined;
 mod question;
 mod rewrite;
 
@@ -27,7 +28,7 @@ pub struct Measure {
     pub same_period_last_year: Option<String>,
     /// For those two, the date or timestamp as "table.column".
     pub date: Option<String>,
-    /// Relationships to join by, in place of the active ones between the same tables.
+    /// Relationships to join by, in place of the active ones that lead to the same tables.
     #[serde(default)]
     pub using: Vec<String>,
     /// What it means, for those who choose it.
@@ -46,6 +47,13 @@ impl Measure {
         let is_alone = model.measures.keys().filter(|other| other.eq_ignore_ascii_case(name)).count() == 1;
         require(is_alone, "", "its name must differ from those of other measures by more than case")?;
         crate::validate::known("relationship", "using", &self.using, model.relationships.keys())?;
+        let is_loop =
+            model.links()?.iter().any(|link| self.using.contains(&link.name) && link.from.table == link.to.table);
+        require(
+            !is_loop,
+            "using",
+            "a measure cannot follow a relationship of a table with itself; import the table twice",
+        )?;
         expand(model, &format!("SELECT measure({})", crate::syntax::quoted(name)))
             .map(drop)
             .map_err(|message| fault("sql", message))

@@ -98,6 +98,14 @@ impl Filter {
             .filter(|item| **item != Parameter::Null)
             .map(Parameter::literal)
             .collect::<Result<Vec<_>>>()?;
+        let has_numbers = items.iter().any(|item| {
+            matches!(item, Parameter::Number(_)) || matches!(item, Parameter::Text(text) if text.parse::<u16>().is_ok())
+        });
+        let column = match self.column.split_once('(').filter(|(grain, _)| has_numbers && GRAINS.contains(grain)) {
+            Some(("year", _)) => format!("date_part('year', {column})"),
+            Some(_) => return Err(unfit(format!("compare `{}` with the date that the period starts on", self.column))),
+            None => column,
+        };
         let listed =
             if values.is_empty() { "false".to_owned() } else { format!("{column} IN ({})", values.join(", ")) };
         let equal =

@@ -3,14 +3,15 @@
 use std::borrow::Cow;
 use std::ops::ControlFlow;
 
-use sqlparser::ast::{self, Expr, Ident, SelectItem, SetExpr, TableFactor, VisitMut, VisitorMut};
+use sqlparser::ast::{self, Expr, Ident, SelectItem, SetExpr, VisitMut, VisitorMut};
 use sqlparser::tokenizer::{Token, TokenWithSpan};
 
 use super::formula::{Formulas, Outcome, Scope, called, change_each, fill, uses_measure};
+use super::joined::Joins;
 use crate::Model;
-use crate::relationships::Paths;
-use crate::syntax::{self, Names, described, folded, identifier, parts};
+use crate::syntax::{self, Names, described, folded, identifier};
 
+const NEEDS_FROM: &str = "ROLLUP, CUBE and GROUPING SETS need a FROM";
 const MARK: char = '\u{1}';
 
 /// The parser prints some texts with quotes in them wrongly, so those are kept aside while the tree is worked on.
@@ -75,9 +76,28 @@ fn expr_of(item: &mut SelectItem) -> Outcome<&mut Expr> {
     }
 }
 
+fn holds(expr: &Expr, test: impl Fn(&Expr) -> bool) -> bool {
+    change_each(&mut expr.clone(), |expr| if test(expr) { Err(String::new()) } else { Ok(None) }).is_err()
+}
+
+/// The same for two spellings of one expression.
+fn spelled(expr: &Expr) -> Expr {
+    let (mut expr, plain) = (expr.clone(), |name: &Ident| Ident::new(folded(name)));
+    drop(change_each(&mut expr, |expr| {
+        Ok(match expr {
+            Expr::Identifier(name) => Some(Expr::Identifier(plain(name))),
+            Expr::CompoundIdentifier(names) => Some(Expr::CompoundIdentifier(names.iter().map(plain).collect())),
+            _ => None,
+        })
+    }));
+    expr
+}
+
 struct Rewriter<'a> {
     model: &'a Model,
     texts: Texts,
+    /// How many expressions the current query lies in.
+    depth: usize,
 }
 
 impl Rewriter<'_> {
@@ -102,27 +122,43 @@ impl Rewriter<'_> {
 
     /// The relationships supply the joins.
     fn without_from(&mut self, select: &mut ast::Select, mut keys: Vec<&mut Expr>) -> Outcome<()> {
-        let aliases = select.projection.iter().filter_map(|item| {
-            if let SelectItem::ExprWithAlias { alias, .. } = item { Some(folded(alias)) } else { None }
+        let aliased = select.projection.iter().filter_map(|item| {
+            if let SelectItem::ExprWithAlias { alias, expr } = item {
+                Some((folded(alias), expr.clone()))
+            } else {
+                None
+            }
         });
-        let aliases: Vec<String> = aliases.collect();
-        let is_item = |key: &Expr| {
-            matches!(key, Expr::Value(_)) || matches!(key, Expr::Identifier(name) if aliases.contains(&folded(name)))
+        let aliased: Vec<(String, Expr)> = aliased.collect();
+        let item = |key: &Expr| {
+            aliased
+                .iter()
+                .find(|(alias, _)| matches!(key, Expr::Identifier(name) if folded(name) == *alias))
+                .map(|(_, expr)| Expr::Nested(Box::new(expr.clone())))
         };
+        let is_item = |key: &Expr| matches!(key, Expr::Value(_)) || item(key).is_some();
+        select.having.iter_mut().try_for_each(|having| {
+            change_each(having, |expr| Ok(if called(expr)?.is_some() { Some(expr.clone()) } else { item(expr) }))
+        })?;
         let items = select.projection.iter_mut().map(expr_of).collect::<Outcome<Vec<_>>>()?;
         let (mut groups, grouping) = (
             Vec::new(),
             std::mem::replace(&mut select.group_by, ast::GroupByExpr::Expressions(Vec::new(), Vec::new())),
         );
         let written = match &grouping {
+            ast::GroupByExpr::Expressions(_, more) | ast::GroupByExpr::All(more) if !more.is_empty() => {
+                return Err(NEEDS_FROM.to_owned());
+            }
             ast::GroupByExpr::Expressions(keys, _) => &keys[..],
             ast::GroupByExpr::All(_) => &[],
         };
         for expr in items.iter().map(|item| &**item).chain(written.iter().filter(|key| !is_item(key))) {
             if matches!(expr, Expr::Rollup(_) | Expr::Cube(_) | Expr::GroupingSets(_)) {
-                return Err("ROLLUP, CUBE and GROUPING SETS need a FROM".to_owned());
+                return Err(NEEDS_FROM.to_owned());
             }
-            let is_group = !uses_measure(expr) && !Names::of(expr).columns.is_empty() && !groups.contains(expr);
+            let is_window = holds(expr, |expr| matches!(expr, Expr::Function(call) if call.over.is_some()));
+            let is_known = groups.iter().any(|group| spelled(group) == spelled(expr));
+            let is_group = !(uses_measure(expr) || is_window || is_known || Names::of(expr).columns.is_empty());
             groups.extend(is_group.then(|| expr.clone()));
         }
         let (mut formulas, filter, column) =
@@ -132,9 +168,14 @@ impl Rewriter<'_> {
         if filter.as_ref().is_some_and(uses_measure) {
             return Err("WHERE cannot use a measure; write HAVING".to_owned());
         }
+        let joins = |expr: &Expr| matches!(expr, Expr::BinaryOp { left, right, .. } if [left, right].iter().all(|side| matches!(***side, Expr::Identifier(_) | Expr::CompoundIdentifier(_))));
+        if self.depth > 0 && filter.as_ref().is_some_and(|filter| holds(filter, joins)) {
+            return Err("without FROM, a subquery with a measure cannot refer to the query around it; give it a FROM"
+                .to_owned());
+        }
         keys.retain(|key| !is_item(key));
         for expr in items.into_iter().chain(&mut select.having).chain(&mut select.qualify).chain(keys) {
-            change_each(expr, |expr| match groups.iter().position(|group| group == expr) {
+            change_each(expr, |expr| match groups.iter().position(|group| spelled(group) == spelled(expr)) {
                 Some(at) => Ok(Some(column(format!("_g{at}")))),
                 None => formulas.of_call(expr, &Scope::default()),
             })?;
@@ -146,59 +187,15 @@ impl Rewriter<'_> {
         Ok(())
     }
 
-    /// The query has joins of its own, which must not repeat the rows of the measures' table.
     fn with_from(&mut self, select: &mut ast::Select, keys: Vec<&mut Expr>) -> Outcome<()> {
-        const WAY_OUT: &str = "leave out FROM, and the relationships supply the joins";
-        let factors = select
-            .from
-            .iter()
-            .flat_map(|from| [&from.relation].into_iter().chain(from.joins.iter().map(|join| &join.relation)));
-        let table = |factor: &TableFactor| {
-            let TableFactor::Table { name, alias, args: None, .. } = factor else { return None };
-            let own = self.model.table_named(&self.texts.restored(&parts(name).pop()?)).ok()?;
-            Some((own, alias.as_ref().map(|alias| &alias.name).or(name.0.last()?.as_ident())?.clone()))
-        };
-        let tables: Vec<_> = factors
-            .map(table)
-            .collect::<Option<_>>()
-            .ok_or(format!("beside a measure, FROM may name only tables; {WAY_OUT}"))?;
-        let links = self.model.links().map_err(|fault| fault.message)?;
         let mut formulas = Formulas::new(self.model, &mut self.texts);
+        let joins = Joins::of(select, &formulas)?;
         let items = select.projection.iter_mut().map(expr_of).collect::<Outcome<Vec<_>>>()?;
         for expr in items.into_iter().chain(&mut select.having).chain(&mut select.qualify).chain(keys) {
             change_each(expr, |expr| formulas.of_call(expr, &Scope::default()))?;
             fill(expr, |at| {
-                let (scope, mut aggregate) =
-                    formulas.aggregates.get(at).cloned().ok_or("there is no such parameter")?;
-                let alias = |table: &str| {
-                    let mut found = tables
-                        .iter()
-                        .filter(|(own, _)| own.eq_ignore_ascii_case(table))
-                        .map(|(_, alias)| alias.clone());
-                    found
-                        .next()
-                        .filter(|_| found.next().is_none())
-                        .ok_or(format!("a measure needs `{table}` in FROM just once; {WAY_OUT}"))
-                };
-                let paths = Paths::from(&scope.table, &Vec::from_iter(&links));
-                if let Some((other, _)) = tables.iter().find(|(table, _)| !paths.reach(table)) {
-                    return Err(format!("a join with `{other}` may repeat the rows of `{}`; {WAY_OUT}", scope.table));
-                }
-                if scope.shift.is_some() || !scope.using.is_empty() {
-                    return Err(format!("a measure with `date` or `using` makes joins of its own; {WAY_OUT}"));
-                }
-                let own = alias(&scope.table)?;
-                change_each(&mut aggregate, |expr| {
-                    Ok(match &*expr {
-                        Expr::Identifier(column) => Some(Expr::CompoundIdentifier(vec![own.clone(), column.clone()])),
-                        Expr::CompoundIdentifier(names) if names.len() == 2 => Some(Expr::CompoundIdentifier(vec![
-                            alias(&formulas.texts.restored(&names[0].value))?,
-                            names[1].clone(),
-                        ])),
-                        _ => None,
-                    })
-                })?;
-                Ok(Expr::Nested(Box::new(aggregate)))
+                let (scope, aggregate) = formulas.aggregates.get(at).ok_or("there is no such parameter")?;
+                joins.placed(scope, aggregate.clone(), &formulas)
             })?;
         }
         Ok(())
@@ -233,6 +230,16 @@ impl Rewriter<'_> {
 impl VisitorMut for Rewriter<'_> {
     type Break = String;
 
+    fn pre_visit_expr(&mut self, _: &mut Expr) -> ControlFlow<String> {
+        self.depth += 1;
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_expr(&mut self, _: &mut Expr) -> ControlFlow<String> {
+        self.depth -= 1;
+        ControlFlow::Continue(())
+    }
+
     fn post_visit_query(&mut self, query: &mut ast::Query) -> ControlFlow<String> {
         let keys = match &mut query.order_by {
             Some(ast::OrderBy { kind: ast::OrderByKind::Expressions(keys), .. }) => {
@@ -249,7 +256,7 @@ pub fn expand<'a>(model: &Model, sql: &'a str) -> Outcome<Cow<'a, str>> {
     if model.measures.is_empty() || !sql.as_bytes().windows(7).any(|word| word.eq_ignore_ascii_case(b"measure")) {
         return Ok(sql.into());
     }
-    let mut rewriter = Rewriter { model, texts: Texts::default() };
+    let mut rewriter = Rewriter { model, texts: Texts::default(), depth: 0 };
     let mut statements = syntax::parser(rewriter.texts.tokens(sql)?).parse_statements().map_err(described)?;
     if !Names::of(&statements).functions.contains("measure") {
         return Ok(sql.into());

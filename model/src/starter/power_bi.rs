@@ -111,7 +111,7 @@ impl Starter {
         for (key, value) in [("from", &origin.from), ("query", &origin.query), ("sheet", &origin.sheet)] {
             value.iter().for_each(|value| self.set(key, value.as_str()));
         }
-        let (steps, mut columns) = (query.other_steps(), Vec::new());
+        let (steps, mut columns) = (query.other_steps(json["refreshPolicy"].is_object()), Vec::new());
         for column in list(json, "columns").iter().filter(|column| text(&column["type"]) != "rowNumber") {
             let own = text(&column["name"]);
             match table.column(column) {
@@ -124,6 +124,9 @@ impl Starter {
                 }
             }
             columns.extend(table.column(column).filter(|column| !columns.contains(column)));
+        }
+        if query.reads_by_its_own_rules() {
+            self.left(format_args!("the types, locale and encoding that `{name}` is read with; where they differ, set `types` or `encoding`"));
         }
         if !steps.is_empty() {
             self.left(format_args!("steps of `{name}`, so its rows may differ: {}", steps.join(", ")));

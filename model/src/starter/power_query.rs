@@ -126,22 +126,22 @@ impl Query {
         let (texts, scheme) = kinds.into_iter().find_map(|(function, scheme)| Some((self.texts(function)?, scheme)))?;
         let (server, database) =
             (texts.first()?.replace(',', ":"), texts.get(1).map(|name| (*name).to_owned()).or(self.option("Name"))?);
-        let (host, instance) = server
-            .split_once('\\')
-            .map_or((&*server, String::new()), |(host, name)| (host, format!("?instance={name}")));
+        let (host, instance) = match server.split_once('\\').map(|(host, name)| (host, name, name.split_once(':'))) {
+            // With a port, the instance's name is not needed.
+            Some((host, _, Some((_, port)))) => (format!("{host}:{port}"), String::new()),
+            Some((host, name, None)) => (host.to_owned(), format!("?instance={name}")),
+            None => (server.clone(), String::new()),
+        };
         let quoted = |name: String| {
             if name.chars().all(|c| c.is_alphanumeric() || c == '_') { name } else { crate::syntax::identifier(&name) }
         };
         let from = self
             .option("Item")
             .map(|item| Vec::from_iter(self.option("Schema").into_iter().chain([item]).map(quoted)).join("."));
-        let native = self.calls("Value.NativeQuery").next().and_then(|arguments| {
-            arguments
-                .iter()
-                .filter_map(|token| if let Text(text) = token { Some(text) } else { None })
-                .max_by_key(|text| text.len())
-                .cloned()
+        let native = self.texts("Value.NativeQuery").and_then(|texts| {
+            texts.into_iter().find(|text| text.trim().contains(char::is_whitespace) && **text != *database)
         });
+        let native = native.map(str::to_owned);
         // A query that is put together from pieces is known only once it has run.
         let query = self.option("Query").or(native).filter(|_| !self.0.contains(&Sign('&')));
         let url = format!("{scheme}://${{DB_USER}}@{}/{database}{instance}", host.trim_start_matches("tcp:"));
@@ -155,6 +155,8 @@ impl Query {
 
     pub fn origin(&self) -> Option<Origin> {
         self.database().or_else(|| {
+            // A named table of a workbook lies somewhere on some sheet.
+            let is_sheet = self.option("Kind").is_none_or(|kind| kind == "Sheet");
             let path = self.texts("File.Contents").or(self.texts("Web.Contents"))?.concat().replace('\\', "/");
             let (folder, file) = path.rsplit_once('/').unwrap_or((".", &path));
             Some(Origin {
@@ -163,13 +165,25 @@ impl Query {
                 query: None,
                 sheet: self.option("Item"),
             })
+            .filter(|_| is_sheet)
         })
     }
 
     /// The column that is compared with `RangeStart`.
     pub fn range_column(&self) -> Option<String> {
-        let at = self.0.iter().rposition(|token| *token == Word("RangeStart".to_owned()))?;
-        self.0[..at].iter().rev().find_map(|token| if let Field(name) = token { Some(name.clone()) } else { None })
+        let arguments =
+            self.calls("Table.SelectRows").find(|arguments| arguments.contains(&Word("RangeStart".to_owned())))?;
+        let at = arguments.iter().position(|token| *token == Word("RangeStart".to_owned()))?;
+        let fields = arguments
+            .iter()
+            .enumerate()
+            .filter_map(|(place, token)| if let Field(name) = token { Some((place.abs_diff(at), name)) } else { None });
+        fields.min().map(|(_, name)| name.clone())
+    }
+
+    /// Whether it says how to read text, or which types to give columns.
+    pub fn reads_by_its_own_rules(&self) -> bool {
+        self.calls("Table.TransformColumnTypes").chain(self.after("Encoding", '=')).next().is_some()
     }
 
     /// The column in `List.Max(Sales[Modified])`.
@@ -187,23 +201,27 @@ impl Query {
     }
 
     /// The steps that change rows in a way that is not carried over.
-    pub fn other_steps(&self) -> Vec<&str> {
+    pub fn other_steps(&self, has_policy: bool) -> Vec<&str> {
         let is_window = |arguments: &[Token]| {
             let fields = BTreeSet::from_iter(
                 arguments.iter().filter_map(|token| if let Field(name) = token { Some(name) } else { None }),
             );
-            fields.len() == 1 && arguments.iter().any(|token| matches!(token, Word(word) if word.starts_with("Range")))
+            has_policy
+                && fields.len() == 1
+                && arguments.iter().any(|token| matches!(token, Word(word) if word.starts_with("Range")))
         };
         let only_windows = self.calls("Table.SelectRows").all(is_window);
         let called = self
             .0
             .windows(2)
             .filter_map(|pair| if let [Word(name), Sign('(')] = pair { Some(name.as_str()) } else { None });
-        let is_other = |name: &&str| {
-            name.contains('.')
-                && !HARMLESS.split(' ').any(|own| own == *name)
-                && !(*name == "Table.SelectRows" && only_windows)
+        let is_harmless = |name: &str| {
+            HARMLESS.split(' ').chain(["each", "and", "or", "not", "if", "then", "else", "in"]).any(|own| own == name)
         };
-        BTreeSet::from_iter(called.filter(is_other)).into_iter().collect()
+        let is_other = |name: &&str| !(is_harmless(name) || *name == "Table.SelectRows" && only_windows);
+        let appends = self.0.contains(&Sign('&')) || self.after("Item", '=').count() > 1;
+        BTreeSet::from_iter(called.filter(is_other).chain(appends.then_some("`&` or a second table")))
+            .into_iter()
+            .collect()
     }
 }

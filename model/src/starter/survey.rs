@@ -5,6 +5,7 @@ use crate::{Column, ColumnType, Password, SourceDef};
 
 /// A smaller table is reloaded about as fast as it is checked.
 const WINDOWED_ROWS_MIN: u64 = 10_000;
+const STAMP_STEMS: [&str; 6] = ["update", "modif", "change", "edited", "lastupdate", "lastmodif"];
 
 /// What was found out about a table of a source.
 #[derive(Debug, Clone, Default)]
@@ -24,25 +25,35 @@ pub struct Surveyed {
     pub years: Option<u32>,
 }
 
-fn has_word(column: &Column, words: &[&str]) -> bool {
-    words.iter().any(|word| column.name.to_lowercase().contains(word))
+/// Whether a word of `last_update` or `LastUpdate` starts with one of `stems`.
+fn has_word(Column { name, .. }: &Column, stems: &[&str]) -> bool {
+    let starts = name.char_indices().filter(|(at, c)| {
+        name[..*at]
+            .chars()
+            .next_back()
+            .is_none_or(|before| !before.is_alphabetic() || before.is_lowercase() && c.is_uppercase())
+    });
+    starts.into_iter().any(|(at, _)| stems.iter().any(|stem| name[at..].to_lowercase().starts_with(stem)))
 }
 
 fn stamp_column(columns: &[Column]) -> Option<&Column> {
     columns.iter().find(|column| {
         let is_time = matches!(column.kind, ColumnType::Timestamp | ColumnType::TimestampTz);
-        is_time && has_word(column, &["update", "modif", "change", "edited"])
-            || !is_time && has_word(column, &["rowversion", "row_version"])
+        is_time && has_word(column, &STAMP_STEMS) || !is_time && has_word(column, &["rowversion", "row_version"])
     })
 }
 
 /// The column that most likely says when a row happened.
 pub fn date_column(columns: &[Column]) -> Option<usize> {
     let is_other = |column: &Column| {
-        has_word(column, &["update", "modif", "change", "edited", "birth", "delete", "expir", "last"])
+        has_word(column, &STAMP_STEMS) || has_word(column, &["birth", "delete", "expir", "last", "cancel"])
     };
     let rank = |column: &Column| {
-        (has_word(column, &["ship", "due", "deliver", "end", "close", "paid"]), has_word(column, &["creat"]))
+        (
+            has_word(column, &["ship", "due", "deliver", "end", "close", "paid"]),
+            !has_word(column, &["order", "date", "day", "sale", "sold", "event", "creat"]),
+            has_word(column, &["creat"]),
+        )
     };
     (0..columns.len())
         .filter(|at| columns[*at].kind.is_moment() && !is_other(&columns[*at]))
@@ -83,9 +94,11 @@ impl Starter {
             |column: &&Column| table.indexed.as_ref().is_some_and(|indexed| !indexed.contains(&column.name));
         for column in [date].into_iter().chain(stamp).filter(is_missing) {
             let index = plain_name(&format!("{name}_{}", column.name), |_| false);
+            let own =
+                if column.name.contains(' ') { crate::syntax::identifier(&column.name) } else { column.name.clone() };
             self.note(format_args!(
-                "this index would make refresh cheap: CREATE INDEX {index} ON {} ({});",
-                table.from, column.name
+                "this index would make refresh cheap: CREATE INDEX {index} ON {} ({own});",
+                table.from
             ));
         }
     }

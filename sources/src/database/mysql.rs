@@ -124,7 +124,14 @@ fn described(column: &mysql_async::Column) -> Described {
     let unsigned_or = |wider: ColumnType, own: ColumnType| if is_unsigned { wider } else { own };
     let kind = match column.column_type() {
         // `tinyint(1)` is often meant as a boolean, and can hold 5.
-        Wire::MYSQL_TYPE_TINY | Wire::MYSQL_TYPE_YEAR => ColumnType::SmallInt,
+        Wire::MYSQL_TYPE_TINY => ColumnType::SmallInt,
+        // Beside a year, the server would take 25 for 2025.
+        Wire::MYSQL_TYPE_YEAR => {
+            return Described {
+                selected: "({} + 0)",
+                ..Described::new(&column.name_str(), ColumnType::SmallInt, true)
+            };
+        }
         Wire::MYSQL_TYPE_SHORT => unsigned_or(ColumnType::Integer, ColumnType::SmallInt),
         Wire::MYSQL_TYPE_INT24 => ColumnType::Integer,
         Wire::MYSQL_TYPE_LONG => unsigned_or(ColumnType::BigInt, ColumnType::Integer),

@@ -80,17 +80,27 @@ impl Statements {
         self.is_native[column] && (*comparable || kind.is_integer() || kind.is_moment())
     }
 
+    /// The database may have finer digits than were read, and then only half-open ranges mean the same to both.
+    fn may_be_cut(&self, column: usize) -> bool {
+        let Column { kind, comparable, .. } = &self.columns[column];
+        !comparable && matches!(kind, ColumnType::Timestamp | ColumnType::TimestampTz)
+    }
+
     fn takes(&self, predicate: &Predicate) -> bool {
         match predicate {
             Predicate::In(columns, values) => {
                 values[0].len() <= LISTED_KEYS_MAX
                     && columns.iter().all(|at| {
-                        self.is_ordered(*at) || self.is_native[*at] && self.columns[*at].kind == ColumnType::Text
+                        self.is_ordered(*at) && !self.may_be_cut(*at)
+                            || self.is_native[*at] && self.columns[*at].kind == ColumnType::Text
                     })
             }
             Predicate::And(parts) | Predicate::Or(parts) => parts.iter().all(|part| self.takes(part)),
             Predicate::Not(inner) => self.takes(inner),
-            Predicate::IsNull(column) | Predicate::Compare(column, ..) => self.is_ordered(*column),
+            Predicate::IsNull(column) | Predicate::Compare(column, Comparison::Less | Comparison::AtLeast, _) => {
+                self.is_ordered(*column)
+            }
+            Predicate::Compare(column, ..) => self.is_ordered(*column) && !self.may_be_cut(*column),
         }
     }
 

@@ -26,6 +26,8 @@ pub(super) struct Evidence {
     /// The first value that means different things in different readings, and the one that ruled out the last reading.
     doubtful: Option<Sighting>,
     text: Option<Sighting>,
+    /// In a file's first column, the label of the last row if it is that of a total.
+    total: Option<Sighting>,
     /// How many of the first values were looked at, and how many of them were numbers or dates.
     sampled: u64,
     typed: u64,
@@ -85,6 +87,7 @@ impl Numbers {
         })
     }
 
+    #[inline(always)]
     fn merge(self, other: Self) -> Self {
         Self {
             whole_digits: self.whole_digits.max(other.whole_digits),
@@ -133,10 +136,17 @@ impl Default for Evidence {
             moments: [Some(Moments { has_time: false, has_offset: false, lacks_offset: false, bounds: NO_BOUNDS }); 2],
             doubtful: None,
             text: None,
+            total: None,
             sampled: 0,
             typed: 0,
         }
     }
+}
+
+/// Whether it is a number or a date in some reading.
+pub(super) fn is_typed(text: &str) -> bool {
+    MARKS.iter().any(|mark| Numbers::of(text.trim(), *mark).is_some())
+        || ORDERS.iter().any(|order| text_values::moment(text.trim(), *order).is_some())
 }
 
 /// The only reading that is left, if just one is.
@@ -156,7 +166,7 @@ impl Habits {
     pub fn of<'a>(
         columns: impl Iterator<Item = &'a Evidence> + Clone,
         definition: &TableDef,
-        has_semicolons: bool,
+        may_have_commas: bool,
         has_own_numbers: bool,
     ) -> Self {
         let agreed = |mut found: Vec<usize>| {
@@ -170,7 +180,7 @@ impl Habits {
         let shown_mark = agreed(columns.clone().filter_map(|column| sole(&column.numbers)).collect());
         Self {
             // Where 1.234 can mean a thousand, files are not separated by commas.
-            mark: mark.or(shown_mark).or((!has_semicolons).then_some(0)),
+            mark: mark.or(shown_mark).or((!may_have_commas).then_some(0)),
             order: order.or(agreed(columns.filter_map(|column| sole(&column.moments)).collect())),
             is_mark_given: mark.is_some(),
             is_order_given: order.is_some(),
@@ -180,7 +190,7 @@ impl Habits {
 
 impl Evidence {
     /// Takes in the commonest values of a column that is known by now to hold numbers, or dates, or text.
-    #[inline]
+    #[inline(always)]
     fn observe_plain(&mut self, text: &str) -> Option<()> {
         match (&mut self.numbers, &mut self.moments) {
             _ if self.sampled < SAMPLE_VALUES || self.truths || self.times => return None,
@@ -190,7 +200,10 @@ impl Evidence {
                     text_values::plain_number(text).filter(|(.., scale)| *scale == 0 || comma.is_none())?;
                 let own =
                     Numbers { whole_digits, scale, is_float: false, bounds: (scale == 0).then_some((digits, digits)) };
-                comma.iter_mut().chain([dot]).for_each(|so_far| *so_far = so_far.merge(own));
+                *dot = dot.merge(own);
+                if let Some(comma) = comma {
+                    *comma = comma.merge(own);
+                }
             }
             ([None, None], [Some(first), Some(second)]) => {
                 let (micros, has_time) = text_values::plain_moment(text)?;
@@ -216,13 +229,33 @@ impl Evidence {
         self.observe_plain(text).unwrap_or_else(|| self.observe_any(text, line));
     }
 
+    /// `joined` is the row's fields without anything between them.
+    #[inline]
+    pub fn observe_row<'a>(&mut self, joined: &str, mut fields: impl Iterator<Item = &'a str>, line: u64) {
+        const TOTALS: [&str; 6] = ["total", "totals", "grand total", "sum", "summe", "gesamt"];
+        let is_total =
+            |label: &&str| TOTALS.iter().any(|word| word.eq_ignore_ascii_case(label.trim().trim_end_matches(':')));
+        let label = joined
+            .starts_with(['t', 'T', 'g', 'G', 's', 'S'])
+            .then(|| fields.find(|field| !field.is_empty()).filter(is_total));
+        self.total = label.flatten().map(|label| Sighting { file: String::new(), line, value: label.to_owned() });
+    }
+
+    /// Where a last row looks like the total of the others.
+    pub fn total(&self) -> Option<String> {
+        self.total.as_ref().filter(|_| !self.has_strays()).map(Sighting::to_string)
+    }
+
+    /// Where a number is written that either decimal mark could have, if no value shows which.
+    pub fn open_mark(&self) -> Option<String> {
+        self.doubtful.as_ref().filter(|_| self.numbers.iter().all(Option::is_some)).map(Sighting::to_string)
+    }
+
     fn observe_any(&mut self, text: &str, line: u64) {
         let text = text.trim();
         if self.sampled < SAMPLE_VALUES && !text_values::is_missing(text) {
-            let is_number = MARKS.iter().any(|mark| Numbers::of(text, *mark).is_some());
             self.sampled += 1;
-            self.typed +=
-                u64::from(is_number || ORDERS.iter().any(|order| text_values::moment(text, *order).is_some()));
+            self.typed += u64::from(is_typed(text));
         }
         if self.text.is_some() {
             return;
@@ -280,13 +313,17 @@ impl Evidence {
     }
 
     pub fn found_in(mut self, file: &str) -> Self {
-        self.doubtful.iter_mut().chain(&mut self.text).for_each(|place| file.clone_into(&mut place.file));
+        self.doubtful
+            .iter_mut()
+            .chain(&mut self.text)
+            .chain(&mut self.total)
+            .for_each(|place| file.clone_into(&mut place.file));
         self
     }
 
     /// For a part of a file that has `lines` above it.
     pub fn below(mut self, lines: u64) -> Self {
-        self.doubtful.iter_mut().chain(&mut self.text).for_each(|place| place.line += lines);
+        self.doubtful.iter_mut().chain(&mut self.text).chain(&mut self.total).for_each(|place| place.line += lines);
         self
     }
 
@@ -302,6 +339,7 @@ impl Evidence {
             moments: [0, 1].map(|at| Some(self.moments[at]?.merge(other.moments[at]?))),
             doubtful: self.doubtful.or(other.doubtful),
             text: self.text.or(other.text),
+            total: other.total.or(self.total),
         }
     }
 

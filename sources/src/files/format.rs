@@ -9,7 +9,7 @@ use tidemill_storage::parallel;
 
 use super::delimited::{self, Rows};
 use super::evidence::Evidence;
-use super::grid::{Body, Shapes, header};
+use super::grid::{Body, Shapes, check_header, header};
 use super::workbook::Sheet;
 use super::{FileColumn, Wanted, json_lines, parquet};
 use crate::{Predicate, Sink};
@@ -43,7 +43,9 @@ fn examine_delimited(
     cancel: &Cancel,
 ) -> Result<(Layout, Vec<FileColumn>)> {
     let (delimiter, title_rows) = delimited::find_layout(path, definition)?;
-    let names = header(&mut Rows::open(path, 0..u64::MAX, 0, delimiter, definition)?, title_rows)?;
+    let mut start = Rows::open(path, 0..u64::MAX, 0, delimiter, definition)?;
+    let names = header(&mut start, title_rows)?;
+    check_header(&start, definition)?;
     let body = Body::new(&names, definition.unpivot.as_ref())?;
     let examine = |starts: Vec<u64>| {
         let found = parallel::map(&bytes_of(starts.iter().copied()), threads, cancel, |bytes, cancel| {
@@ -99,6 +101,7 @@ impl Layout {
                     Shapes::of(&mut sheet).judge(definition.skip_rows.or(definition.range.as_ref().map(|_| 0)));
                 sheet.rewind();
                 let names = header(&mut sheet, title_rows)?;
+                check_header(&sheet, definition)?;
                 let body = Body::new(&names, definition.unpivot.as_ref())?;
                 Ok((Self::Sheet { title_rows }, body.columns(body.examine(&mut sheet, cancel)?)))
             }

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use csv::StringRecord;
-use tidemill_model::{Cancel, Column, ColumnType, Error, Result, Unpivot, find_column};
+use tidemill_model::{Cancel, Column, ColumnType, Error, Result, TableDef, Unpivot, find_column};
 
 use super::evidence::Evidence;
 use super::{Content, FileColumn, Wanted};
@@ -49,7 +49,10 @@ impl Shapes {
         let mut counts = BTreeMap::<usize, usize>::new();
         self.0.iter().for_each(|(fields, _)| *counts.entry(*fields).or_default() += 1);
         let (width, _) = counts.into_iter().max_by_key(|(_, count)| *count).unwrap_or_default();
-        let widest = self.0.iter().filter(|(fields, _)| *fields == width).map(|(_, used)| *used).max().unwrap_or(0);
+        let mut used = Vec::from_iter(self.0.iter().filter(|(fields, _)| *fields == width).map(|(_, used)| *used));
+        used.sort_unstable();
+        // A note beside a few rows does not widen the table.
+        let widest = used.get(used.len() * 2 / 3).copied().unwrap_or(0);
         let title_rows = skip_rows.unwrap_or_else(|| self.0.iter().take_while(|(_, used)| used * 2 <= widest).count());
         let body = self.0.get(title_rows..).unwrap_or_default();
         match body.first().filter(|(fields, _)| *fields > 1 && body.len() * 2 >= title_rows) {
@@ -73,6 +76,15 @@ pub(super) fn header(grid: &mut impl Grid, title_rows: usize) -> Result<Vec<Stri
         ..=COLUMNS_MAX => Ok(grid.row().iter().map(str::to_owned).collect()),
         _ => Err(grid.fault(format!("the header has more than {COLUMNS_MAX} columns"))),
     }
+}
+
+/// Fails if what was found for a header is rather a row of values.
+pub(super) fn check_header(grid: &impl Grid, definition: &TableDef) -> Result<()> {
+    let is_typed = grid.row().iter().filter(|field| !is_blank(field)).all(super::evidence::is_typed);
+    if is_typed && definition.skip_rows.is_none() {
+        return Err(grid.fault("this was taken for the header, and holds only numbers or dates; add a header, or set `delimiter` or `skip_rows`"));
+    }
+    Ok(())
 }
 
 /// The first day of `Jan 2025`, `2025-01` or `01/2025`.
@@ -144,6 +156,7 @@ impl<'a> Body<'a> {
     pub fn examine(&self, grid: &mut impl Grid, cancel: &Cancel) -> Result<Vec<Evidence>> {
         let mut evidence = vec![Evidence::default(); self.names.len()];
         self.each_row(grid, |row, line| {
+            evidence.first_mut().into_iter().for_each(|first| first.observe_row(row.as_slice(), row.iter(), line));
             row.iter().zip(&mut evidence).for_each(|(field, evidence)| evidence.observe(field, line));
             cancel.check()
         })?;

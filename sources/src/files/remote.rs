@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::TryStreamExt;
 use object_store::path::Path as Key;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ClientOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 use reqwest::blocking::{Client, Response};
 use reqwest::{Method, StatusCode, header};
 use tempfile::TempPath;
@@ -119,6 +119,7 @@ impl Site {
 pub(super) struct Bucket {
     url: Url,
     options: Vec<(String, String)>,
+    is_confined: bool,
     timeout: Duration,
 }
 
@@ -146,18 +147,12 @@ impl Bucket {
     pub fn new(url: &str, definition: &SourceDef, login: Login) -> Result<Self> {
         let url =
             Url::parse(url).map_err(|error| Error::model(format!("{error}; write it like s3://BUCKET/FOLDER")))?;
-        let (prefix, user, password) = match url.scheme() {
-            "s3" => ("AWS_", "access_key_id", "secret_access_key"),
-            "gs" => ("GOOGLE_", "service_account", "service_account_key"),
-            _ => ("AZURE_", "account_name", "access_key"),
+        let (user, password) = match url.scheme() {
+            "s3" => ("access_key_id", "secret_access_key"),
+            "gs" => ("service_account", "service_account_key"),
+            _ => ("account_name", "access_key"),
         };
-        let ambient =
-            std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-        let mut options: Vec<_> = ambient
-            .filter(|(name, _)| name.starts_with(prefix) && !definition.confined)
-            .map(|(name, value)| (name.to_lowercase(), value))
-            .collect();
-        options.extend(crate::expanded_options(definition)?);
+        let mut options = crate::expanded_options(definition)?;
         // Without a key, the client would ask the machine's metadata service for one.
         options.extend(
             (definition.confined && login.password.is_none()).then(|| ("skip_signature".to_owned(), "true".to_owned())),
@@ -167,36 +162,19 @@ impl Bucket {
                 .into_iter()
                 .filter_map(|(name, value)| Some((name.to_owned(), value?))),
         );
-        let is_plain = options.iter().any(|(name, value)| name.contains("endpoint") && value.starts_with("http:"));
-        options.extend(is_plain.then(|| ("allow_http".to_owned(), "true".to_owned())));
-        Ok(Self { url, options, timeout: definition.timeout() })
+        Ok(Self { url, options, is_confined: definition.confined, timeout: definition.timeout() })
     }
 
     /// A client belongs to the runtime that it is first used on, so each use has both anew.
     fn client(&self) -> Result<(Driver, Box<dyn ObjectStore>)> {
-        macro_rules! built {
-            ($builder:ty) => {{
-                // The refresh has retries of its own, and `patiently` has the timeout.
-                let (retry, client) = (
-                    RetryConfig { max_retries: 2, ..RetryConfig::default() },
-                    object_store::ClientOptions::new().with_timeout_disabled(),
-                );
-                let start = <$builder>::new().with_url(self.url.as_str()).with_retry(retry).with_client_options(client);
-                let known = self.options.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value)));
-                Box::new(
-                    known
-                        .fold(start, |builder, (key, value)| builder.with_config(key, value))
-                        .build()
-                        .map_err(Error::model)?,
-                )
-            }};
-        }
         crate::choose_tls_provider();
-        let store: Box<dyn ObjectStore> = match self.url.scheme() {
-            "s3" => built!(object_store::aws::AmazonS3Builder),
-            "gs" => built!(object_store::gcp::GoogleCloudStorageBuilder),
-            _ => built!(object_store::azure::MicrosoftAzureBuilder),
-        };
+        // `patiently` has the timeout.
+        let store = tidemill_storage::medium::client(
+            &self.url,
+            !self.is_confined,
+            &self.options,
+            ClientOptions::new().with_timeout_disabled(),
+        )?;
         Ok((Driver::new(|| ())?, store))
     }
 

@@ -196,11 +196,12 @@ impl Table {
         let definition = &self.definition;
         let evidence: Vec<Option<Evidence>> = (0..self.columns.len()).map(|column| self.evidence(column)).collect();
         let any = |test: fn(&Layout) -> bool| self.files.iter().any(|member| test(&member.file.layout));
-        let has_semicolons = any(|layout| matches!(layout, Layout::Delimited { delimiter: b';', .. }));
+        let has_commas = any(|layout| matches!(layout, Layout::Delimited { delimiter: b',', .. }));
+        let has_others = any(|layout| matches!(layout, Layout::Delimited { delimiter, .. } if *delimiter != b','));
         let habits = Habits::of(
             evidence.iter().flatten(),
             definition,
-            has_semicolons,
+            has_others,
             any(|layout| matches!(layout, Layout::Sheet { .. } | Layout::JsonLines)),
         );
         let policy = definition.incremental.as_ref();
@@ -216,6 +217,24 @@ impl Table {
             let mut spelling = Spelling { decimal_mark: b'.', date_order: None, zone: self.view.folder.zone };
             let mut kind = None;
             if let Some(evidence) = evidence[at].as_ref().filter(|_| is_used || definition.filter.is_some()) {
+                // Files that are not separated alike may not write numbers alike.
+                let mut each = self.contents(at).filter(|_| {
+                    has_commas && has_others && definition.decimal_mark.is_none() && given != Some(ColumnType::Text)
+                });
+                if let Some(place) = each.find_map(|(member, content)| match (content, &member.file.layout) {
+                    (Content::Text(own), Layout::Delimited { delimiter, .. }) if *delimiter != b',' => {
+                        own.clone().found_in(&self.shown(&member.name)).open_mark()
+                    }
+                    _ => None,
+                }) {
+                    return Err(Error::at_source(format!(
+                        "column `{name}`: {place} may have a decimal or a thousands mark; set `decimal_mark`"
+                    )));
+                }
+                drop(each);
+                if let Some(place) = evidence.total().filter(|_| definition.filter.is_none()) {
+                    self.warnings.push(format!("{place} looks like a row of totals, and is counted with the others; leave it out with `filter` or `range`"));
+                }
                 let verdict = evidence.verdict(
                     given.as_ref().or(stored.filter(|kind| **kind == ColumnType::Text)),
                     &habits,

@@ -41,7 +41,8 @@ fn text(cell: Data, decimal_mark: Option<char>) -> String {
     match cell {
         // Excel itself keeps 15 digits; the rest is noise from binary arithmetic.
         Data::Float(number) => {
-            let rounded: f64 = format!("{number:.14e}").parse().unwrap_or(number);
+            let is_exact = number.fract() == 0.0 && number.abs() <= 2_f64.powi(53);
+            let rounded: f64 = format!("{number:.14e}").parse().ok().filter(|_| !is_exact).unwrap_or(number);
             let digits = if rounded != 0.0 && !(1e-12..1e20).contains(&rounded.abs()) {
                 format!("{rounded:e}")
             } else {
@@ -50,9 +51,10 @@ fn text(cell: Data, decimal_mark: Option<char>) -> String {
             digits.replace('.', &decimal_mark.unwrap_or('.').to_string())
         }
         Data::DateTime(moment) if moment.is_duration() || moment.as_f64() < 1.0 => {
-            let millis = (moment.as_f64() * 86_400_000.0).round() as i64;
+            let (sign, millis) =
+                (if moment.as_f64() < 0.0 { "-" } else { "" }, (moment.as_f64().abs() * 86_400_000.0).round() as i64);
             let clock = format!(
-                "{:02}:{:02}:{:02}.{:03}",
+                "{sign}{:02}:{:02}:{:02}.{:03}",
                 millis / 3_600_000,
                 millis / 60_000 % 60,
                 millis / 1000 % 60,
@@ -77,6 +79,24 @@ fn cells(book: &mut Book, name: &str) -> Result<Vec<((u32, u32), Data)>> {
                 Some((cell.get_position(), Data::from(cell.get_value().clone())))
                     .filter(|(_, value)| *value != Data::Empty),
             );
+        }
+        drop(reader);
+        cells.sort_by_key(|(place, _)| *place);
+        let (mut formulas, mut count, mut unsaved) =
+            (book.worksheet_cells_reader(name).map_err(damaged)?, 0, Vec::new());
+        while let Some(cell) = formulas.next_formula().map_err(damaged)? {
+            let (place, is_formula) = (cell.get_position(), !cell.get_value().is_empty());
+            count += usize::from(is_formula);
+            unsaved
+                .extend((is_formula && cells.binary_search_by_key(&place, |(own, _)| *own).is_err()).then_some(place));
+        }
+        // A program that writes formulas without computing them does so for all.
+        if let Some((row, column)) = unsaved.first().filter(|_| unsaved.len() == count) {
+            return Err(Error::at_source(format!(
+                "line {}: the formula in column {} has no saved value; open the workbook in a spreadsheet program, and save it",
+                row + 1,
+                column + 1
+            )));
         }
         return Ok(cells);
     }

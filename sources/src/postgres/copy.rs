@@ -177,3 +177,33 @@ fn array(mut bytes: &[u8], column: &mut ColumnBuilder, is_uuid: bool, replaced: 
     let items = column.push_list(length as usize)?;
     (0..length).try_for_each(|_| field(&mut bytes, items, is_uuid, replaced))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_row_makes_the_decoder_panic() {
+        let mut draws = (0_u64..).map(|count| xxhash_rust::xxh3::xxh3_64(&count.to_le_bytes()) as usize);
+        let mut draw = |limit: usize| draws.next().unwrap() % limit;
+        let names = "boolean smallint integer bigint real double decimal(12,2) decimal(60,30) text bytea date time timestamp timestamptz interval integer[] text[]";
+        for kind in names.split(' ').map(|name| ColumnType::try_from(name.to_owned()).unwrap()) {
+            let mut refused = 0;
+            for _ in 0..5000 {
+                let length = [1, 2, 4, 8, 10, 16, 28, draw(40)][draw(8)];
+                let value =
+                    Vec::from_iter((0..length).map(|_| [0, 0, 0, 1, 0x40, 0x7f, 0x80, 0xff, draw(256) as u8][draw(9)]));
+                let row =
+                    [SIGNATURE, &[0; 8], &[0, 1], &(length as u32 + u32::from(draw(20) == 0)).to_be_bytes(), &value]
+                        .concat();
+                let mut decoder =
+                    Decoder::new(vec![(Column::new("a", kind.clone()), kind == ColumnType::Text && draw(2) == 0)]);
+                let counted = &mut |batch: arrow::array::RecordBatch| {
+                    batch.column(0).to_data().validate_full().map_err(|error| panic!("{error}"))
+                };
+                refused += usize::from(decoder.decode(&row).and_then(|_| decoder.batch.flush(counted)).is_err());
+            }
+            assert!(refused > 0, "{kind}");
+        }
+    }
+}

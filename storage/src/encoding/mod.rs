@@ -255,6 +255,36 @@ mod tests {
     }
 
     #[test]
+    fn no_change_to_a_chunk_makes_its_reader_panic() {
+        let text = |distinct: u64| {
+            noise(1500).map(|value| Some(format!("naïve text {}", value? % distinct))).collect::<StringViewArray>()
+        };
+        let numbers = noise(1500).map(|value| Some(value? as i64 >> 40)).collect::<Int64Array>();
+        let prices = noise(1500).map(|value| Some(f64::from(value? as u16) / 100.0)).collect::<Float64Array>();
+        for array in [Arc::new(numbers) as ArrayRef, Arc::new(prices), Arc::new(text(9)), Arc::new(text(u64::MAX))] {
+            let mut out = MutableBuffer::new(0);
+            let ((encoding, _), mut refused) = (encode(&array, &mut out).unwrap(), 0);
+            for draw in noise(3000).flatten().map(|draw| draw as usize) {
+                let mut bytes = MutableBuffer::new(0);
+                bytes.extend_from_slice(&out);
+                // Half of the changes go to the start, where the lengths are.
+                let at = (draw >> 20) % if draw % 2 == 0 { bytes.len() } else { bytes.len().min(512) };
+                if draw % 16 == 0 {
+                    bytes.truncate(at)
+                } else {
+                    bytes[at] = (draw >> 8) as u8
+                }
+                let chunk = Chunk::open(&bytes.into(), encoding, array.len(), array.data_type());
+                match chunk.and_then(|chunk| chunk.decode(&Picks::of_blocks(0..2, array.len()))) {
+                    Ok(decoded) => assert_eq!(decoded.len(), array.len()),
+                    Err(_) => refused += 1,
+                }
+            }
+            assert!(refused > 0);
+        }
+    }
+
+    #[test]
     fn other_types_survive() {
         assert_round_trip(Arc::new(Float64Array::from(vec![-0.0, 0.0, f64::NAN, f64::NEG_INFINITY, 1.5])));
         assert_eq!(assert_round_trip(Arc::new(Decimal128Array::from(vec![1 << 100, -5]))), Encoding::Arrow);

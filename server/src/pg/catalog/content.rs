@@ -275,7 +275,7 @@ impl Content<'_> {
                 &format!("CREATE TABLE pg_catalog.{name} ({});", columns.map(column).collect::<Vec<_>>().join(", "));
         }
         // A row id would answer to `oid` in a function's argument.
-script += "CREATE TABLE _objects (_oid INTEGER PRIMARY KEY, _name, _shown, _is_visible, _definition, _columns) WITHOUT ROWID;
+        script += "CREATE TABLE _objects (_oid INTEGER PRIMARY KEY, _name, _shown, _is_visible, _definition, _columns) WITHOUT ROWID;
             CREATE TABLE _session (_user PRIMARY KEY, _database, _process) WITHOUT ROWID;
             INSERT INTO pg_namespace (oid, nspname) VALUES (11, 'pg_catalog'), (2200, 'public'), (2201, 'system'), (13000, 'information_schema');
             INSERT INTO pg_am (oid, amname, amtype) VALUES (2, 'heap', 't'), (403, 'btree', 'i');

@@ -1,0 +1,45 @@
+//! Which of a store's nodes takes a job. Each tells the queue how it stands, and takes a job only if it comes first.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::queue::Queue;
+
+/// Nodes whose free memory differs by less are equally well.
+pub(super) const MEMORY_STEP_BYTES: u64 = 64 << 20;
+
+/// How jobs are spread over nodes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Placement {
+    /// To the one with the most free memory, and then to one that has the model loaded.
+    #[default]
+    Health,
+    /// To each in turn.
+    RoundRobin,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Standing {
+    pub jobs_max: usize,
+    /// In steps.
+    pub free_memory: u64,
+    /// Of the models that have jobs waiting.
+    pub loaded: BTreeSet<String>,
+    /// Counts up over all nodes, with each job that is taken.
+    pub last_turn: u64,
+}
+
+impl Queue {
+    /// The node that the next job of `model` goes to, unless all are busy.
+    pub(super) fn chosen(&self, model: &str, placement: Placement) -> Option<&String> {
+        let running = |node: &String| self.jobs.iter().filter(|job| job.node.as_ref() == Some(node)).count();
+        let free = self.nodes.iter().filter(|(node, standing)| running(node) < standing.jobs_max);
+        let rank = |standing: &Standing| match placement {
+            Placement::Health => (Reverse(standing.free_memory), !standing.loaded.contains(model), standing.last_turn),
+            Placement::RoundRobin => (Reverse(0), false, standing.last_turn),
+        };
+        free.min_by_key(|(_, standing)| rank(standing)).map(|(node, _)| node)
+    }
+}

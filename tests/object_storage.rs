@@ -1,0 +1,115 @@
+//! Stores in object storage, and several servers on one store.
+
+use std::sync::{Mutex, mpsc};
+
+use serde_json::json;
+use tidemill::{ErrorKind, RefreshOptions, StoreOptions};
+
+use crate::derived::shop;
+use crate::support::*;
+
+fn shop_in(objects: &Listening, more: &str) -> Project {
+    let mut project = shop(more);
+    project.objects = Some(objects.url.clone());
+    project
+}
+
+fn set_revenue(project: &Project, revenue: usize) {
+    project.write("next", format!("id,store,Revenue,cost\n1,1,{revenue},4\n"));
+    std::fs::rename(project.path("next"), project.path("sales.csv")).unwrap();
+}
+
+#[test]
+fn a_bucket_holds_whole_models_and_the_cache_stays_within_its_bound() {
+    let objects = Listening::s3();
+    let project = shop_in(&objects, "");
+    let rows = (0..150_000_u64).map(|id| format!("{id},1,{},4\n", id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 30));
+    project.write("sales.csv", String::from_iter(["id,store,Revenue,cost\n".to_owned()].into_iter().chain(rows)));
+    for column in ["revenue", "revenue - 1"] {
+        project.add_to_model(&format!("[tables.t{}]\nsql = 'SELECT {column} AS n FROM sales'", column.len()));
+        project.run("refresh model.toml --cache-size 2MB").unwrap();
+    }
+    let cached =
+        || Vec::from_iter(std::fs::read_dir(project.path("cache")).unwrap().map(|entry| entry.unwrap().path()));
+    assert!(
+        cached().iter().map(|file| file.metadata().unwrap().len()).sum::<u64>() <= 2 << 20
+            && !project.path(".tidemill").exists()
+    );
+    let sql = "SELECT count(*), sum(revenue) = (SELECT sum(n) FROM t7) FROM sales";
+    assert_eq!(project.rows(sql), ["150000|true"]);
+
+    // A damaged copy is named once, and then fetched anew.
+    cached().iter().for_each(|file| flip_byte(file, 0.9));
+    assert_eq!(project.query_error(sql).kind(), ErrorKind::Damaged);
+    assert_eq!(project.rows(sql), ["150000|true"]);
+
+    project.run("rollback model.toml").unwrap();
+    project.run("backup model.toml copy").unwrap();
+    assert_eq!(
+        project.rows("SELECT kind, status FROM system.history"),
+        ["refresh|succeeded", "refresh|succeeded", "rollback|succeeded"]
+    );
+    assert_eq!(
+        rows_of(&tidemill::blocking::Store::open(project.path("copy")).unwrap().published("shop").unwrap(), sql, PLAIN)
+            .unwrap(),
+        ["150000|true"]
+    );
+}
+
+#[test]
+fn a_writer_that_was_replaced_cannot_commit_late() {
+    let objects = Listening::s3();
+    let project = shop_in(&objects, "");
+    project.refresh();
+    set_revenue(&project, 1);
+    let ((arrived, has_arrived), (resume, may_resume)) = (mpsc::channel(), mpsc::channel::<()>());
+    let may_resume = Mutex::new(may_resume);
+    // It stops after it has last confirmed its lease.
+    let watcher = std::sync::Arc::new(move |operation: tidemill_storage::medium::Operation<'_>| {
+        if operation.kind == "create" && !operation.is_done {
+            arrived.send(()).unwrap();
+            may_resume.lock().unwrap().recv().unwrap();
+        }
+        Ok(())
+    });
+    let slow = project.open_with(StoreOptions { watcher: Some(watcher), ..StoreOptions::default() }).unwrap();
+    std::thread::scope(|scope| {
+        let late = scope.spawn(|| slow.refresh(&RefreshOptions::default()));
+        has_arrived.recv().unwrap();
+        // No one renews these, so they are taken over. The second writer then fails, and commits nothing of its own.
+        ["/store/shop/lock", "/store/shop/state.lock"]
+            .into_iter()
+            .for_each(|lease| objects.put(lease, b"silent".to_vec()));
+        std::fs::remove_file(project.path("sales.csv")).unwrap();
+        assert_mentions(project.refresh_error(), &["sales.csv"]);
+        resume.send(()).unwrap();
+        assert_eq!(late.join().unwrap().unwrap_err().kind(), ErrorKind::Conflict);
+    });
+    assert_eq!(project.rows("SELECT sum(revenue) FROM sales"), ["60"]);
+}
+
+#[test]
+fn a_farm_runs_each_job_once_and_outlives_a_node() {
+    let objects = Listening::s3();
+    let project = shop_in(&objects, "");
+    project.refresh();
+    let start =
+        |mode: &str| Served::start(&project, &format!("--mode {mode} --placement round-robin --equal-priority"));
+    let (reader, mut writers) = (start("query"), vec![start("refresh"), start("refresh")]);
+    let refresh = |node: &Served, revenue: usize| {
+        set_revenue(&project, revenue);
+        assert_eq!(node.ask("POST /api/models/shop/refresh?wait=true", json!({})).1["status"], "succeeded");
+        eventually("the query node follows", || {
+            reader.psql("", "SELECT sum(revenue) FROM sales").unwrap() == revenue.to_string()
+        });
+    };
+    (1..=4).for_each(|revenue| refresh(&writers[0], revenue));
+    for node in &writers {
+        let metrics =
+            node.request("GET /metrics").basic_auth("admin", Some(ADMIN_PASSWORD)).send().unwrap().text().unwrap();
+        assert_mentions(metrics, &["{status=\"succeeded\"} 2"]);
+    }
+    drop(writers.remove(0));
+    refresh(&writers[0], 5);
+    assert_eq!(project.rows("SELECT count(*), count(version) FROM system.history"), ["6|6"]);
+}
