@@ -80,7 +80,7 @@ fn watcher(trouble: Trouble, at: usize, count: &Arc<AtomicUsize>) -> Watcher {
     let count = Arc::clone(count);
     Arc::new(move |operation| {
         let (now, is_write) =
-            (count.fetch_add(1, SeqCst), ["put", "create"].contains(&operation.kind) && !operation.is_done);
+            (count.fetch_add(1, SeqCst), ["put", "create", "replace"].contains(&operation.kind) && !operation.is_done);
         std::thread::sleep(Duration::from_millis(if trouble == Trouble::Delays && now == at { 40 } else { 0 }));
         let fails = match trouble {
             Trouble::FailsOnce => now == at,

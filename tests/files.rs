@@ -104,6 +104,7 @@ fn a_stray_value_among_numbers_is_pointed_out() {
     assert_mentions(warnings("id,amount\n1,#DIV/0!\n2,3\n3,5\n", ""), &["column `amount`", "line 2: `#DIV/0!`"]);
     assert_eq!(warnings("id,amount\n1,2\n2,3\nTotal,5\n", "types = { id = 'text' }"), "");
     assert_mentions(warnings("city,amount\na,2\nb,3\nTotal,5\n", ""), &["line 4", "row of totals"]);
+    assert_mentions(warnings("id,amount\n1,$2.50\n2,$3\n", ""), &["column `amount`", "`$2.50`"]);
     assert_eq!(warnings("zip,name\n10115,a\n20095,b\n01067,7\n", ""), "");
 }
 

@@ -113,3 +113,33 @@ fn a_farm_runs_each_job_once_and_outlives_a_node() {
     refresh(&writers[0], 5);
     assert_eq!(project.rows("SELECT count(*), count(version) FROM system.history"), ["6|6"]);
 }
+
+#[test]
+fn a_late_change_to_the_accounts_undoes_no_other() {
+    let objects = Listening::s3();
+    let project = shop_in(&objects, "");
+    project.run("user add zed --no-password").unwrap();
+    let accounts =
+        tidemill::Store::open_with("s3://bucket/store", project.options(StoreOptions::default())).unwrap().accounts();
+    let late = accounts.change_user("zed", |_| {
+        objects.put("/store/.server/accounts.lock", b"silent".to_vec());
+        project.run("user remove zed").map(drop).map_err(tidemill::Error::model)
+    });
+    assert_eq!(late.unwrap_err().kind(), ErrorKind::Conflict);
+    assert!(!project.run("user list").unwrap().contains("zed"));
+}
+
+#[test]
+fn a_job_passes_over_a_node_that_does_not_take_it() {
+    let project = shop("");
+    project.refresh();
+    let start = |memory: &str| Served::start(&project, &format!("--mode refresh --memory {memory}"));
+    let (large, small) = (start("8GB"), start("2GB"));
+    assert_eq!(large.ask("POST /api/models/shop/refresh?wait=true", json!({})).1["status"], "succeeded");
+    let queue = tidemill_storage::Store::of_server(&tidemill_storage::Root::folder(project.path(".tidemill")))
+        .hold("queue")
+        .unwrap();
+    assert_succeeds(std::process::Command::new("sh").args(["-c", &format!("kill -STOP {}", large.process.id())]));
+    drop(queue);
+    assert_eq!(small.ask("POST /api/models/shop/refresh?wait=true", json!({})).1["status"], "succeeded");
+}

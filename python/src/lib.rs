@@ -15,6 +15,10 @@ use tidemill::{Edition, Event, Parameter, QueryOptions, Question, RefreshOptions
 
 use crate::waiting::wait;
 
+/// For the engine alone: Python and its other libraries keep their own.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 pyo3::import_exception!(tidemill, Error);
 
 fn raised(error: tidemill::Error) -> PyErr {

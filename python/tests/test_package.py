@@ -53,7 +53,7 @@ def test_results_pass_to_other_libraries_without_a_copy(shop):
     assert result.fetchall()[0] == (datetime.date(2025, 3, 1), "a'b", Decimal("10.50"), 1)
     assert polars.DataFrame(result)["units"].to_list() == result.to_polars()["units"].to_list() == [1, None]
     assert result.to_pandas().groupby("store")["revenue"].sum()["c"] == Decimal("4.25")
-    assert shop.sql("FROM sales WHERE false").to_arrow().column_names == result.columns
+    assert shop.sql("SELECT * FROM sales WHERE false").to_arrow().column_names == result.columns
     assert "a'b" in repr(result)
 
 

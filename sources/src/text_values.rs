@@ -1,5 +1,7 @@
 //! Numbers, dates and truth values as people write them, for CSV fields and SQLite's text.
 
+use std::cell::Cell;
+
 use arrow::datatypes::i256;
 use chrono::{Month, NaiveDate};
 use chrono_tz::Tz;
@@ -80,8 +82,15 @@ pub(crate) fn plain_moment(text: &str) -> Option<(i64, bool)> {
         }
         _ => return None,
     };
-    let day = NaiveDate::from_ymd_opt((two(a, b)? * 100 + two(c, d)?) as i32, two(e, f)?, two(g, h)?)?;
-    Some((zone::epoch_day(day) * MICROS_PER_DAY + i64::from(seconds) * MICROS_PER_SECOND, !rest.is_empty()))
+    let day =
+        || NaiveDate::from_ymd_opt((two(a, b)? * 100 + two(c, d)?) as i32, two(e, f)?, two(g, h)?).map(zone::epoch_day);
+    // Neighbouring rows mostly have the same day.
+    thread_local!(static LAST: Cell<([u8; 8], i64)> = const { Cell::new((*b"19700101", 0)) });
+    let digits = [a, b, c, d, e, f, g, h];
+    if LAST.get().0 != digits {
+        LAST.set((digits, day()?));
+    }
+    Some((LAST.get().1 * MICROS_PER_DAY + i64::from(seconds) * MICROS_PER_SECOND, !rest.is_empty()))
 }
 
 /// Reads `-1,234.50` or `1.5e3`, with `mark` before the fraction.

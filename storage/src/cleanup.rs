@@ -59,7 +59,9 @@ impl Writer {
             halves.try_for_each(|name| store.delete(&format!("{folder}/{name}")))?;
         }
         let Some(needed) = needed else { return Ok(()) };
-        let mut unused = stored.into_iter().filter(|name| name.contains(".seg") && !needed.contains(name));
-        unused.try_for_each(|name| store.delete(&format!("{DATA}/{name}")))
+        let unused = stored.into_iter().filter(|name| name.contains(".seg") && !needed.contains(name));
+        unused
+            .map(|name| format!("{DATA}/{name}"))
+            .try_for_each(|key| if store.medium().is_young(&store.key(&key))? { Ok(()) } else { store.delete(&key) })
     }
 }

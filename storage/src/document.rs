@@ -3,9 +3,10 @@
 use std::fs::File;
 use std::time::Duration;
 
+use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tidemill_model::{Cancel, Result};
+use tidemill_model::{Cancel, Error, ErrorKind, Result};
 
 use crate::medium::{Care, Lock, Standing};
 use crate::{Store, envelope};
@@ -15,13 +16,19 @@ pub struct Locked<'a, T> {
     pub value: T,
     store: &'a Store,
     key: &'a str,
-    lock: Box<dyn Lock>,
+    /// As it is stored.
+    bytes: Option<Bytes>,
+    _lock: Box<dyn Lock>,
 }
 
 impl Store {
     /// The default, if the document has never been saved.
     pub fn document<T: DeserializeOwned + Default>(&self, key: &str) -> Result<T> {
-        self.get(key)?.map_or_else(|| Ok(T::default()), |bytes| envelope::open(&bytes, 0, &self.place(key)))
+        self.parsed(key, self.get(key)?.as_ref())
+    }
+
+    fn parsed<T: DeserializeOwned + Default>(&self, key: &str, bytes: Option<&Bytes>) -> Result<T> {
+        bytes.map_or_else(|| Ok(T::default()), |bytes| envelope::open(bytes, 0, &self.place(key)))
     }
 
     /// Differs after each save, and takes no parsing.
@@ -57,8 +64,8 @@ impl Store {
     }
 
     pub fn lock_document<'a, T: DeserializeOwned + Default>(&'a self, key: &'a str) -> Result<Locked<'a, T>> {
-        let lock = self.hold(key)?;
-        Ok(Locked { value: Self::new(self.root(), &self.name()).document(key)?, store: self, key, lock })
+        let (_lock, bytes) = (self.hold(key)?, self.medium().get(&self.key(key), false)?);
+        Ok(Locked { value: self.parsed(key, bytes.as_ref())?, store: self, key, bytes, _lock })
     }
 
     /// Changes a document durably, unless `change` fails.
@@ -73,11 +80,18 @@ impl Store {
 }
 
 impl<T: Serialize> Locked<'_, T> {
-    pub fn save(&self) -> Result<()> {
+    pub fn save(&mut self) -> Result<()> {
         // The server's documents hold password hashes and sealed secrets.
         let care = if self.store.name().starts_with('.') { Care::Private } else { Care::Durable };
-        self.lock.confirm()?;
-        self.store.put(self.key, envelope::seal(&[envelope::line(&self.value)?]), care)
+        let (store, bytes) = (self.store, Bytes::from(envelope::seal(&[envelope::line(&self.value)?])));
+        if !store.medium().replace(&store.key(self.key), self.bytes.as_ref(), bytes.clone(), care)? {
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                format!("another process changed {} first; try again", store.place(self.key)),
+            ));
+        }
+        self.bytes = Some(bytes);
+        Ok(())
     }
 }
 

@@ -61,7 +61,12 @@ impl Writer {
             };
             match self.commit(&copy) {
                 Err(error) if error.kind() == ErrorKind::Conflict => self.lock.confirm()?,
-                outcome => return outcome,
+                Err(error) => return Err(error),
+                // An interrupted load goes on from the copy.
+                Ok(()) => {
+                    return self
+                        .save_unpublished(&Unpublished { base: copy.number, ..self.unpublished(copy.number - 1)? });
+                }
             }
         }
         Ok(())

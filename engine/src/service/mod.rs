@@ -130,7 +130,7 @@ impl Service {
             store.threads = Threads::sparing(reserved)?;
         }
         let server = tidemill_storage::Store::of_server(&store.root);
-        let (scheduler, usage) = (Scheduler::new(&server)?, Arc::new(UsageLog::new(&server)));
+        let (scheduler, usage) = (Scheduler::new(&server, options.mode)?, Arc::new(UsageLog::new(&server)));
         let node = Arc::new(Node {
             accounts: store.accounts(),
             directory: Directory::new(&store),

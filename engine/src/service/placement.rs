@@ -32,10 +32,14 @@ pub(super) struct Standing {
 }
 
 impl Queue {
+    pub(super) fn has_place(&self, node: &String) -> bool {
+        let running = self.jobs.iter().filter(|job| job.node.as_ref() == Some(node)).count();
+        self.nodes.get(node).is_some_and(|standing| running < standing.jobs_max)
+    }
+
     /// The node that the next job of `model` goes to, unless all are busy.
     pub(super) fn chosen(&self, model: &str, placement: Placement) -> Option<&String> {
-        let running = |node: &String| self.jobs.iter().filter(|job| job.node.as_ref() == Some(node)).count();
-        let free = self.nodes.iter().filter(|(node, standing)| running(node) < standing.jobs_max);
+        let free = self.nodes.iter().filter(|(node, _)| self.has_place(node));
         let rank = |standing: &Standing| match placement {
             Placement::Health => (Reverse(standing.free_memory), !standing.loaded.contains(model), standing.last_turn),
             Placement::RoundRobin => (Reverse(0), false, standing.last_turn),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use tidemill_model::{Cancel, Result};
@@ -19,6 +19,8 @@ use crate::{random_text, threads};
 const TICK: Duration = Duration::from_millis(250);
 /// Each request to object storage is paid for.
 const REMOTE_TICK: Duration = Duration::from_secs(2);
+/// A node that has not taken its job after this many ticks is passed over.
+const PATIENT_TICKS: u32 = 8;
 const JOBS_MAX: usize = 2;
 /// A job that has been running when its node died this often may be the cause.
 const CRASHES_MAX: u32 = 2;
@@ -27,6 +29,8 @@ const CRASHES_MAX: u32 = 2;
 struct Signals {
     is_woken: bool,
     last_error: String,
+    /// The job that was last left to another node, and since when.
+    left: Option<((String, u64), Instant)>,
 }
 
 pub(super) struct Scheduler {
@@ -49,11 +53,21 @@ fn lock_name(node: &str) -> String {
 }
 
 impl Scheduler {
-    pub fn new(files: &tidemill_storage::Store) -> Result<Self> {
+    pub fn new(files: &tidemill_storage::Store, mode: Mode) -> Result<Self> {
         let id = random_text()?;
-        let alive = Mutex::new(Some(files.hold(&lock_name(&id))?));
+        let alive = Mutex::new((mode != Mode::Query).then(|| files.hold(&lock_name(&id))).transpose()?);
         let (stopping, signals, woken, running, threads, ended) = Default::default();
         Ok(Self { files: files.clone(), id, alive, stopping, signals, woken, running, threads, ended })
+    }
+
+    fn tick_time(&self) -> Duration {
+        if self.files.root().is_remote() { REMOTE_TICK } else { TICK }
+    }
+
+    fn has_waited_for(&self, job: &Job) -> bool {
+        let (own, left) = ((job.model.clone(), job.run_id), &mut self.signals.lock().left);
+        left.take_if(|(known, _)| *known != own);
+        left.get_or_insert((own, Instant::now())).1.elapsed() > self.tick_time() * PATIENT_TICKS
     }
 
     pub fn wake(&self) {
@@ -94,7 +108,7 @@ impl Node {
                 node.scheduler.woken.wait_while_for(
                     &mut signals,
                     |signals| !signals.is_woken,
-                    if node.store.root.is_remote() { REMOTE_TICK } else { TICK },
+                    node.scheduler.tick_time(),
                 );
                 signals.is_woken = false;
             }
@@ -160,7 +174,8 @@ impl Node {
             else {
                 continue;
             };
-            if queue.chosen(&job.model, self.options.placement) != Some(id) {
+            let chosen = queue.chosen(&job.model, self.options.placement);
+            if chosen != Some(id) && !(chosen.is_some() && queue.has_place(id) && self.scheduler.has_waited_for(job)) {
                 break;
             }
             // Jobs behind one that waits for room wait too, or it might never get any.

@@ -71,7 +71,7 @@ impl Grid for Rows {
     fn advance(&mut self) -> Result<bool> {
         loop {
             match self.reader.read_record(&mut self.row) {
-                Ok(has_row) if !has_row || self.row.as_slice() == END.trim_matches('\n') => return Ok(false),
+                Ok(has_row) if !has_row || self.row.as_slice() == &END[1..END.len() - 1] => return Ok(false),
                 Ok(_) if self.row.as_slice().ends_with(END) => {
                     return Err(self.fault("a quote is opened and never closed"));
                 }

@@ -255,7 +255,7 @@ impl Evidence {
         let text = text.trim();
         if self.sampled < SAMPLE_VALUES && !text_values::is_missing(text) {
             self.sampled += 1;
-            self.typed += u64::from(is_typed(text));
+            self.typed += u64::from(is_typed(text.trim_matches(['$', '€', '£', '¥', '%'])));
         }
         if self.text.is_some() {
             return;

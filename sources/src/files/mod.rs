@@ -72,7 +72,7 @@ struct Wanted<'a> {
 }
 
 impl Wanted<'_> {
-    #[inline]
+    #[inline(always)]
     fn push(&self, text: Option<&str>, builder: &mut ColumnBuilder, line: u64) -> Result<()> {
         let Some(text) = text else {
             builder.push_null();

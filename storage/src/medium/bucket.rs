@@ -21,6 +21,8 @@ use super::{Care, Lock, Medium, Standing};
 
 const LAG_MAX: Duration = Duration::from_secs(1);
 const REQUEST_TIME_MAX: Duration = Duration::from_secs(300);
+/// Well past a request and its retries.
+const YOUNG_FOR: Duration = Duration::from_secs(3600);
 
 /// How a store in object storage is reached.
 #[derive(Debug, Clone, Default)]
@@ -91,6 +93,15 @@ pub(super) struct Objects {
 
 type Sent<T> = object_store::Result<T>;
 
+pub(super) fn version_of(meta: ObjectMeta) -> UpdateVersion {
+    UpdateVersion { e_tag: meta.e_tag, version: meta.version }
+}
+
+#[allow(clippy::disallowed_methods, reason = "it is compared with the storage's own clock")]
+pub(super) fn age(meta: &ObjectMeta) -> Duration {
+    (chrono::Utc::now() - meta.last_modified).to_std().unwrap_or_default()
+}
+
 impl Objects {
     pub fn place(&self, key: &str) -> String {
         format!("{}/{key}", self.url.as_str().trim_end_matches('/'))
@@ -141,9 +152,7 @@ impl Objects {
             return outcome;
         }
         match self.get(key) {
-            Ok(Some((found, meta))) if found == bytes => {
-                Ok(Some(UpdateVersion { e_tag: meta.e_tag, version: meta.version }))
-            }
+            Ok(Some((found, meta))) if found == bytes => Ok(Some(version_of(meta))),
             _ => outcome,
         }
     }
@@ -240,6 +249,20 @@ impl Medium for Bucket {
 
     fn open(&self, key: &str) -> Result<Option<File>> {
         self.cache.open(key, || Ok(self.objects.get(key)?.map(|(bytes, _)| bytes)))
+    }
+
+    fn replace(&self, key: &str, old: Option<&Bytes>, new: Bytes, _: Care) -> Result<bool> {
+        let found = self.objects.get(key)?;
+        if found.as_ref().map(|(bytes, _)| bytes) != old {
+            return Ok(false);
+        }
+        let mode = found.map_or(PutMode::Create, |(_, meta)| PutMode::Update(version_of(meta)));
+        Ok(self.changed(key, self.objects.put_once(key, new, mode))?.is_some())
+    }
+
+    fn is_young(&self, key: &str) -> Result<bool> {
+        let found = self.objects.send(key, |client, key| async move { client.head(&key).await })?;
+        Ok(found.is_some_and(|meta| age(&meta) < YOUNG_FOR))
     }
 
     fn distrust(&self, key: &str) {

@@ -10,7 +10,7 @@ use object_store::{ObjectMeta, PutMode, UpdateVersion};
 use parking_lot::Mutex;
 use tidemill_model::{Error, ErrorKind, Result};
 
-use super::bucket::Objects;
+use super::bucket::{Objects, age, version_of};
 use super::{Lock, Standing};
 
 const RENEWALS_PER_LEASE: u32 = 4;
@@ -37,9 +37,7 @@ fn unique() -> Bytes {
 }
 
 pub(super) fn standing(objects: &Objects, meta: &ObjectMeta) -> Standing {
-    #[allow(clippy::disallowed_methods, reason = "it is compared with the storage's own clock")]
-    let silence = (chrono::Utc::now() - meta.last_modified).to_std().unwrap_or_default();
-    if silence > objects.lease { Standing::Abandoned } else { Standing::Held }
+    if age(meta) > objects.lease { Standing::Abandoned } else { Standing::Held }
 }
 
 impl Held {
@@ -63,7 +61,7 @@ impl Lease {
         let mode = match objects.get(key)? {
             None => PutMode::Create,
             Some((_, meta)) if is_new || standing(objects, &meta) == Standing::Held => return Ok(None),
-            Some((_, meta)) => PutMode::Update(UpdateVersion { e_tag: meta.e_tag, version: meta.version }),
+            Some((_, meta)) => PutMode::Update(version_of(meta)),
         };
         let was_taken_over = mode != PutMode::Create;
         let Some(version) = objects.put_once(key, unique(), mode)? else { return Ok(None) };

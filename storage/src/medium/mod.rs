@@ -72,6 +72,16 @@ pub(crate) trait Medium: Debug + Send + Sync {
     fn try_lock(&self, key: &str, is_new: bool) -> Result<Option<Box<dyn Lock>>>;
     fn standing(&self, key: &str) -> Result<Standing>;
 
+    /// Puts a file that is locked, and held `old` then. Returns false if another process has changed it all the same.
+    fn replace(&self, key: &str, _old: Option<&Bytes>, new: Bytes, care: Care) -> Result<bool> {
+        self.put(key, new.into(), care).map(|()| true)
+    }
+
+    /// Whether a writer that has lost its lock may still commit a version with this file.
+    fn is_young(&self, _key: &str) -> Result<bool> {
+        Ok(false)
+    }
+
     /// The next [`Self::open`] fetches the file anew.
     fn distrust(&self, _key: &str) {}
 

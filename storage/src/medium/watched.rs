@@ -54,6 +54,8 @@ impl Medium for Watched {
         fn open() -> Option<File>;
         fn try_lock(is_new: bool) -> Option<Box<dyn Lock>>;
         fn standing() -> Standing;
+        fn replace(old: Option<&Bytes>, new: Bytes, care: Care) -> bool;
+        fn is_young() -> bool;
     }
 
     fn place(&self, key: &str) -> String {
