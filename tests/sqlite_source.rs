@@ -93,3 +93,18 @@ fn integers_are_compared_as_integers_however_they_are_stored() {
     project.refresh();
     assert_eq!(project.filled_partitions(), "2025-03-01:1 undated:1");
 }
+
+#[test]
+fn a_float_in_a_decimal_column_is_read_as_it_was_written() {
+    let project = Project::new("[sources.db]\nurl = 'sqlite:db'\n[tables.t]\nsource = 'db'\nfrom = 't'");
+    let database = rusqlite::Connection::open(project.path("db")).unwrap();
+    database
+        .execute_batch(
+            "CREATE TABLE t (a decimal(18, 2)); INSERT INTO t VALUES (-1.15), (0.1 + 0.2), (7), (99999999999999.95)",
+        )
+        .unwrap();
+    project.refresh();
+    assert_eq!(project.rows("FROM t ORDER BY a"), ["-1.15", "0.3", "7", "99999999999999.95"]);
+    database.execute_batch("INSERT INTO t VALUES (1.005)").unwrap();
+    assert_mentions(project.refresh_error(), &["1.005", "too many digits"]);
+}

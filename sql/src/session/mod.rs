@@ -1,5 +1,8 @@
 //! Queries on one version of a model.
 
+mod listing;
+mod viewer;
+
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
@@ -19,28 +22,27 @@ use datafusion::prelude::SessionConfig;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
-use tidemill_model::roles::{Policy, Viewer};
-use tidemill_model::syntax::identifier;
-use tidemill_model::{Error, ErrorKind};
+use tidemill_model::Error;
+use tidemill_model::roles::Viewer;
 use tidemill_sources::Context;
 use tidemill_storage::values::batch_with;
 use tidemill_storage::{Files, Store, Version};
 
+pub use self::listing::{Listed, Reference};
 use crate::allowance::{Allowance, Limited};
 use crate::catalog::{Catalog, Logical};
 use crate::encoded::Cache;
-use crate::error::{external, from_datafusion};
+use crate::error::from_datafusion;
 use crate::operator::{BatchStream, Shared, is_light, physical};
 use crate::rewrite::{Rewriter, Scope};
-use crate::security::{self, Guard};
 use crate::system::{self, Asking, Caller, System};
 use crate::table::ModelTable;
-use crate::{lineage, live, semantics};
+use crate::{lineage, live, security, semantics};
 
 const CATALOG: &str = "tidemill";
 /// The cache may take this part of the queries' memory, on top of it.
 const CACHE_SHARE: usize = 16;
-const VIEWERS_MAX: usize = 64;
+
 const PLANS_MAX: usize = 512;
 const PLANNED_SQL_BYTES_MAX: usize = 64 << 10;
 
@@ -96,49 +98,6 @@ pub struct Request {
     pub caller: Option<Arc<dyn Caller>>,
     /// Of the memory that all queries share.
     pub allowance: Option<Allowance>,
-}
-
-/// A table or view, as a catalog lists it.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Listed {
-    /// `public` or `system`.
-    pub schema: &'static str,
-    /// As it is spelled in the model.
-    pub name: String,
-    /// A view's query.
-    pub view: Option<String>,
-    /// With calculated columns and lookups.
-    pub columns: SchemaRef,
-    /// The positions of the primary key's columns, if it has one that is never NULL.
-    pub key: Vec<usize>,
-    /// Its relationships to other tables.
-    pub references: Vec<Reference>,
-    /// The stored rows, or 0 for a viewer who does not see everything.
-    pub rows: u64,
-    /// Their size.
-    pub bytes: u64,
-}
-
-/// A relationship, as a foreign key.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Reference {
-    /// As it is spelled in the model.
-    pub name: String,
-    /// Positions among the table's columns.
-    pub columns: Vec<usize>,
-    /// The other table.
-    pub table: String,
-    /// Positions among its columns.
-    pub to: Vec<usize>,
-}
-
-fn positions<'a>(schema: &Schema, names: impl IntoIterator<Item = &'a String>) -> Option<Vec<usize>> {
-    names
-        .into_iter()
-        .map(|name| schema.fields().iter().position(|field| field.name().eq_ignore_ascii_case(name)))
-        .collect()
 }
 
 pub struct Session {
@@ -215,37 +174,6 @@ impl Session {
         Ok(Arc::new(Self { state, catalog, files, plans, zone, resources: resources.clone(), viewers, barred }))
     }
 
-    fn guarded(&self, guard: Guard) -> Result<Arc<Self>, Error> {
-        Self::on(self.catalog.guarded(guard), Arc::clone(&self.files), self.zone, &self.resources)
-    }
-
-    /// This session as far as the roles of `viewer` allow. `open` is one on the same version, in the model's zone.
-    pub fn seen_by(self: &Arc<Self>, viewer: &Viewer, open: &Self) -> Result<Arc<Self>, Error> {
-        let known = self.viewers.lock().get(viewer).cloned();
-        let own = match known {
-            Some(known) => known,
-            None => {
-                let model = self.catalog.model().ok_or_else(|| self.catalog.store.unrefreshed())?;
-                let open = (Arc::clone(&open.catalog), Arc::clone(&open.state));
-                let guarded = |mut policy: Policy| {
-                    self.guarded(Guard {
-                        model: Arc::new(policy.close(model)?),
-                        policy: Arc::new(policy),
-                        open,
-                        has_barrier: false,
-                    })
-                };
-                let made = model.policy(viewer)?.map(guarded).transpose()?;
-                let mut viewers = self.viewers.lock();
-                let excess = (viewers.len() + 1).saturating_sub(VIEWERS_MAX);
-                viewers.extract_if(|_, _| true).take(excess).for_each(drop);
-                viewers.insert(viewer.clone(), made.clone());
-                made
-            }
-        };
-        Ok(own.unwrap_or_else(|| Arc::clone(self)))
-    }
-
     pub fn version(&self) -> Option<&Arc<Version>> {
         self.catalog.version.as_ref()
     }
@@ -300,46 +228,6 @@ impl Session {
         plan.and_then(|plan| lineage::reads(&plan, &state, table, column, value)).map_err(from_datafusion)
     }
 
-    /// The tables and views that can be queried.
-    pub async fn listing(&self) -> Vec<Listed> {
-        let own = self.catalog.names().into_iter().map(|name| ("public", name));
-        let mut listing = Vec::new();
-        for (schema, name) in own.chain(system::NAMES.map(|name| (system::SCHEMA, name))) {
-            let folded = name.to_ascii_lowercase();
-            let Ok(columns) = self.describe(&format!("SELECT * FROM {schema}.{}", identifier(&folded))).await else {
-                continue;
-            };
-            let (table, is_open) =
-                (self.catalog.tables.get(&folded).filter(|_| schema == "public"), self.catalog.guard.is_none());
-            let view = self.catalog.views.get(&folded).filter(|_| schema == "public");
-            let view = view.map(|(_, sql)| if is_open { sql.clone() } else { String::new() });
-            let key = table.and_then(|table| {
-                positions(&columns, table.primary_key().iter().map(|at| table.rows.schema.field(*at).name()))
-            });
-            let segments = table.filter(|_| is_open).map_or(&[][..], |table| &table.rows.segments);
-            let (rows, bytes) =
-                (crate::table::row_count(segments) as u64, segments.iter().map(|reader| reader.segment.blob.len).sum());
-            let (name, key, references) = (name.to_owned(), key.unwrap_or_default(), Vec::new());
-            listing.push(Listed { schema, name, view, columns, key, references, rows, bytes });
-        }
-        for link in self.version().and_then(|version| version.manifest.model.links().ok()).unwrap_or_default() {
-            let [from, to] = [&link.from, &link.to].map(|end| {
-                let at = listing.iter().position(|table| table.schema == "public" && table.name == end.table)?;
-                Some((at, positions(&listing[at].columns, &end.columns)?))
-            });
-            if let Some(((at, columns), (_, to))) = from.zip(to) {
-                listing[at].references.push(Reference { name: link.name, columns, table: link.to.table, to });
-            }
-        }
-        listing
-    }
-
-    /// The names and descriptions of the measures that can be queried.
-    pub fn measures(&self) -> Vec<(String, Option<String>)> {
-        let measures = self.catalog.model().into_iter().flat_map(|model| &model.measures);
-        measures.map(|(name, measure)| (name.clone(), measure.description.clone())).collect()
-    }
-
     async fn planned(&self, sql: &str, request: &Request) -> Result<Arc<Logical>> {
         let (options, key) = (request.options, (sql.to_owned(), request.options));
         if let Some(known) = self.plans.lock().get(&key) {
@@ -391,30 +279,6 @@ impl Session {
         Ok((schema, batches.boxed()))
     }
 
-    fn lacks_barrier(&self) -> bool {
-        self.catalog.guard.as_ref().is_some_and(|guard| !guard.has_barrier && !guard.policy.conditions.is_empty())
-    }
-
-    /// A viewer is told only of errors that arise behind barriers.
-    async fn run_guarded(&self, sql: &str, request: &Request) -> Result<(SchemaRef, BatchStream)> {
-        let Some(guard) = self.catalog.guard.as_ref().filter(|_| self.lacks_barrier()) else {
-            return self.run(sql, request).await;
-        };
-        if let Ok((schema, mut stream)) = self.run(sql, request).await
-            && let Ok(first) = stream.try_next().await
-        {
-            return Ok((schema, futures::stream::iter(first.map(Ok)).chain(stream).boxed()));
-        }
-        let barred = match self.barred.get() {
-            Some(barred) => barred,
-            None => self
-                .guarded(Guard { has_barrier: true, ..guard.clone() })
-                .map(|made| self.barred.get_or_init(|| made))
-                .map_err(external)?,
-        };
-        barred.run(sql, request).await
-    }
-
     /// Runs one statement. The result keeps the session, and so its version, until it is dropped.
     pub async fn query(self: &Arc<Self>, sql: &str, request: &Request) -> Result<Batches, Error> {
         let (pinned, own) = (Arc::clone(self), Arc::new(request.clone()));
@@ -428,23 +292,6 @@ impl Session {
             }
             Err(error) => Err(told(error).await),
         }
-    }
-
-    /// What the viewer may know of an error. A role's filter is tried on all rows, so its own failure may quote any.
-    async fn told(&self, error: Error, request: &Request) -> Error {
-        let Some(guard) = &self.catalog.guard else { return error };
-        for table in guard
-            .policy
-            .conditions
-            .keys()
-            .filter(|table| error.kind() == ErrorKind::Query && self.catalog.tables.contains_key(*table))
-        {
-            let counted = self.run_guarded(&format!("SELECT count(*) FROM {}", identifier(table)), request).await;
-            if async { counted?.1.try_collect::<Vec<_>>().await }.await.is_err() {
-                return security::filter_fails();
-            }
-        }
-        security::masked(error)
     }
 }
 
