@@ -98,7 +98,10 @@ class Result:
 
         # pandas cannot compute on views of text.
         table = self.to_arrow()
-        plain: dict[Any, Any] = {pyarrow.string_view(): pyarrow.large_string(), pyarrow.binary_view(): pyarrow.large_binary()}
+        plain: dict[Any, Any] = {
+            pyarrow.string_view(): pyarrow.large_string(),
+            pyarrow.binary_view(): pyarrow.large_binary(),
+        }
         schema = pyarrow.schema([field.with_type(plain.get(field.type, field.type)) for field in table.schema])
         return table.cast(schema).to_pandas(types_mapper=pandas.ArrowDtype)
 
