@@ -71,6 +71,7 @@ fn doubts_and_faults_are_named_with_their_place() {
         (b"a,b\n1,2\n3,K\xf6ln\n", &["t.csv, line 3", "encoding"]),
         (b"a\tb\nx\t1,250\n", &["line 2", "decimal_mark"]),
         (b"1,2025-01-01\n2,2025-01-02\n", &["line 1", "only numbers or dates"]),
+        (b"a,b,c\n1,\"5 pipe,3\n2,6\" pipe,4\n", &["line 2", "midst of a field"]),
         (b"a,a\n1,2\n", &["two columns are named `a`"]),
         (b"", &["t.csv", "no header"]),
     ] {

@@ -37,8 +37,27 @@ pub(super) fn text(path: &Path, bytes: Range<u64>, definition: &TableDef) -> Res
         .build(file.take(bytes.end - bytes.start)))
 }
 
+/// Keeps the bytes of the row that is being read, from the offset `needed` on.
+struct Recorder {
+    input: Box<dyn Read>,
+    kept: Vec<u8>,
+    start: u64,
+    needed: u64,
+}
+
+impl Read for Recorder {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        let count = self.input.read(buffer)?;
+        self.kept.drain(..(self.needed - self.start) as usize);
+        self.start = self.needed;
+        self.kept.extend_from_slice(&buffer[..count]);
+        Ok(count)
+    }
+}
+
 pub(super) struct Rows {
-    reader: csv::Reader<Box<dyn Read>>,
+    reader: csv::Reader<Recorder>,
+    delimiter: u8,
     row: StringRecord,
     lines_before: u64,
 }
@@ -57,8 +76,31 @@ impl Rows {
             .has_headers(false)
             .flexible(true)
             .buffer_capacity(1 << 16)
-            .from_reader(input);
-        Ok(Self { reader, row: StringRecord::new(), lines_before })
+            .from_reader(Recorder { input, kept: Vec::new(), start: 0, needed: 0 });
+        Ok(Self { reader, delimiter, row: StringRecord::new(), lines_before })
+    }
+
+    /// Whether a quote runs over a line break and is closed in the midst of a field, as two inch marks would be.
+    /// The reader allows that, and makes one row of two.
+    fn joins_lines(&self) -> bool {
+        let (recorder, end) = (self.reader.get_ref(), self.reader.position().byte());
+        let raw = &recorder.kept[(recorder.needed - recorder.start) as usize..(end - recorder.start) as usize];
+        let (mut is_open, mut has_break, mut before) = (false, false, b'\n');
+        let is_end = |byte: &u8| [self.delimiter, b'\r', b'\n'].contains(byte);
+        for (at, byte) in raw.iter().enumerate() {
+            match byte {
+                b'"' if is_open && has_break && raw.get(at + 1).is_some_and(|next| !is_end(next) && *next != b'"') => {
+                    return true;
+                }
+                b'"' if is_open => is_open = false,
+                b'"' if is_end(&before) => (is_open, has_break) = (true, false),
+                b'"' if before == b'"' => is_open = true,
+                b'\n' => has_break = true,
+                _ => {}
+            }
+            before = *byte;
+        }
+        false
     }
 
     /// The line breaks that were read, once all rows have been.
@@ -70,12 +112,16 @@ impl Rows {
 impl Grid for Rows {
     fn advance(&mut self) -> Result<bool> {
         loop {
+            self.reader.get_mut().needed = self.reader.position().byte();
             match self.reader.read_record(&mut self.row) {
                 Ok(has_row) if !has_row || self.row.as_slice() == &END[1..END.len() - 1] => return Ok(false),
                 Ok(_) if self.row.as_slice().ends_with(END) => {
                     return Err(self.fault("a quote is opened and never closed"));
                 }
                 Ok(_) if self.row.as_slice().trim_start().is_empty() => {}
+                Ok(_) if self.lines_before + self.reader.position().line() > self.line() + 1 && self.joins_lines() => {
+                    return Err(self.fault("a quote is opened, and closed in the midst of a field on a later line; write a quote in a field as \"\""));
+                }
                 Ok(_) => return Ok(true),
                 Err(error) if matches!(error.kind(), csv::ErrorKind::Utf8 { .. }) => return Err(self.fault(NOT_UTF8)),
                 Err(error) => return Err(self.fault(error)),
