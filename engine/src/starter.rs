@@ -96,7 +96,7 @@ impl Store {
         let source = Source::new(&model, "source", &self.context(PathBuf::new()))?;
         let connect = || source.snapshot(&Gate::new(1, None), &Cancel::default());
         let mut snapshot = connect()?;
-        let (offers, survey) = (snapshot.offers()?, |Offered { from, sheet, references, .. }: Offered| {
+        let (offers, survey) = (snapshot.offers()?, |Offered { from, sheet, references }: Offered| {
             let references = references.into_iter().map(|key| (key.columns, key.table, key.to)).collect();
             let mut table = Surveyed { from, sheet, references, ..Surveyed::default() };
             table.problem = look_at(&snapshot, &mut table, (self.clock)().year()).err().map(|error| error.to_string());

@@ -6,8 +6,7 @@ pub struct Offered {
     /// As a model's `from` names it.
     pub from: String,
     pub sheet: Option<String>,
-    /// An estimate, if the source has one.
-    pub rows: Option<u64>,
+
     pub references: Vec<Reference>,
 }
 
@@ -22,7 +21,7 @@ pub struct Reference {
 }
 
 impl Offered {
-    /// `tables` has rows of a name and a count. `references` has, for each column of a foreign key in order, the key's
+    /// `tables` has rows of a name. `references` has, for each column of a foreign key in order, the key's
     /// name, its table and column, and the table and column that it refers to.
     pub(crate) fn from_rows(tables: &[Vec<String>], references: &[Vec<String>]) -> Vec<Self> {
         let references: Vec<&Vec<String>> = references.iter().filter(|row| row.len() == 5).collect();
@@ -32,12 +31,7 @@ impl Offered {
                 let names = |at: usize| key.iter().map(|row| row[at].clone()).filter(|name| !name.is_empty()).collect();
                 Reference { columns: names(2), table: key[0][3].clone(), to: names(4) }
             };
-            Some(Self {
-                from: row.first()?.clone(),
-                sheet: None,
-                rows: row.get(1)?.parse().ok(),
-                references: keys.map(reference).collect(),
-            })
+            Some(Self { from: row.first()?.clone(), sheet: None, references: keys.map(reference).collect() })
         };
         tables.iter().filter_map(table).collect()
     }

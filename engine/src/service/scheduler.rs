@@ -148,9 +148,9 @@ impl Node {
         Ok(())
     }
 
-    fn standing(&self, queue: &Queue) -> Standing {
+    fn note_standing(&self, queue: &mut Queue) {
         let waiting = queue.jobs.iter().filter(|job| job.node.is_none() && self.cache.is_loaded(&job.model));
-        Standing {
+        let own = Standing {
             jobs_max: if self.scheduler.stopping.check().is_ok() {
                 self.options.max_jobs.unwrap_or(JOBS_MAX)
             } else {
@@ -159,7 +159,8 @@ impl Node {
             free_memory: self.cache.free_bytes() / MEMORY_STEP_BYTES,
             loaded: waiting.map(|job| job.model.clone()).collect(),
             last_turn: queue.nodes.get(&self.scheduler.id).map_or(0, |own| own.last_turn),
-        }
+        };
+        queue.nodes.insert(self.scheduler.id.clone(), own);
     }
 
     /// Claims the first waiting jobs whose models are free, for as long as there is room.
@@ -167,13 +168,12 @@ impl Node {
         let mut busy: BTreeSet<String> =
             queue.jobs.iter().filter(|job| job.node.is_some()).map(|job| job.model.clone()).collect();
         let (id, mut claimed) = (&self.scheduler.id, Vec::new());
-        for at in 0..=queue.jobs.len() {
-            let own = self.standing(queue);
-            queue.nodes.insert(id.clone(), own);
-            let Some(job) = queue.jobs.get(at).filter(|job| job.node.is_none() && busy.insert(job.model.clone()))
-            else {
+        self.note_standing(queue);
+        for at in 0..queue.jobs.len() {
+            let job = &queue.jobs[at];
+            if job.node.is_some() || !busy.insert(job.model.clone()) {
                 continue;
-            };
+            }
             let chosen = queue.chosen(&job.model, self.options.placement);
             if chosen != Some(id) && !(chosen.is_some() && queue.has_place(id) && self.scheduler.has_waited_for(job)) {
                 break;
@@ -184,6 +184,7 @@ impl Node {
             queue.nodes.entry(id.clone()).or_default().last_turn = turn;
             queue.jobs[at].node = Some(id.clone());
             claimed.push((queue.jobs[at].clone(), room));
+            self.note_standing(queue);
         }
         self.cache.want_nothing();
         claimed
@@ -241,7 +242,7 @@ impl Node {
 }
 
 impl Service {
-    /// Fires what is due and starts what can start, now. The service does this itself four times a second;
+    /// Fires what is due and starts what can start, now. The service does this itself all the time;
     /// a program that moves the clock can call it to see the effect at once.
     pub fn tick(&self) -> Result<()> {
         self.node.tick()

@@ -94,9 +94,14 @@ pub(super) fn called(expr: &Expr) -> Outcome<Option<&str>> {
     .ok_or_else(|| "write measure(NAME), without DISTINCT, FILTER or OVER".to_owned())
 }
 
-/// Whether `expr` itself uses a measure, and not only in a subquery.
+/// Whether some part of `expr` outside its subqueries passes `test`.
+pub(super) fn holds(expr: &Expr, test: impl Fn(&Expr) -> bool) -> bool {
+    change_each(&mut expr.clone(), |expr| if test(expr) { Err(String::new()) } else { Ok(None) }).is_err()
+}
+
+/// A call that is written wrongly counts too.
 pub(super) fn uses_measure(expr: &Expr) -> bool {
-    change_each(&mut expr.clone(), |expr| called(expr)?.map_or(Ok(None), |_| Err(String::new()))).is_err()
+    holds(expr, |expr| called(expr) != Ok(None))
 }
 
 /// Replaces the mark of each aggregate.

@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use sqlparser::ast::{self, Expr, Ident, SelectItem, SetExpr, VisitMut, VisitorMut};
 use sqlparser::tokenizer::{Token, TokenWithSpan};
 
-use super::formula::{Formulas, Outcome, Scope, called, change_each, fill, uses_measure};
+use super::formula::{Formulas, Outcome, Scope, called, change_each, fill, holds, uses_measure};
 use super::joined::Joins;
 use crate::Model;
 use crate::syntax::{self, Names, described, folded, identifier};
@@ -74,10 +74,6 @@ fn expr_of(item: &mut SelectItem) -> Outcome<&mut Expr> {
         SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } => Ok(expr),
         _ => Err("`*` cannot stand beside a measure".to_owned()),
     }
-}
-
-fn holds(expr: &Expr, test: impl Fn(&Expr) -> bool) -> bool {
-    change_each(&mut expr.clone(), |expr| if test(expr) { Err(String::new()) } else { Ok(None) }).is_err()
 }
 
 /// The same for two spellings of one expression.

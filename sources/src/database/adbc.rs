@@ -221,9 +221,9 @@ impl Flavor for Sql {
 
     fn tables_queries(&self) -> &'static [&'static str] {
         &[
-            "SELECT table_schema || '.' || table_name, NULL FROM information_schema.tables WHERE table_type = 'BASE TABLE' \
+            "SELECT table_schema || '.' || table_name FROM information_schema.tables WHERE table_type = 'BASE TABLE' \
              AND lower(table_schema) NOT IN ('information_schema', 'pg_catalog') ORDER BY 1",
-            "SELECT name, NULL FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%' ORDER BY 1",
+            "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%' ORDER BY 1",
         ]
     }
 }

@@ -75,7 +75,7 @@ trait Flavor: Send + Sync {
         None
     }
 
-    /// Queries to try for rows of a table's name and its estimated rows.
+    /// Queries to try for the names of the tables.
     fn tables_queries(&self) -> &'static [&'static str];
 
     /// Rows of a foreign key's name, table, column, and the table and column that it refers to; in the key's order.

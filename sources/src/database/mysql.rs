@@ -327,7 +327,7 @@ impl Flavor for Sql {
 
     fn tables_queries(&self) -> &'static [&'static str] {
         &[
-            "SELECT table_name, table_rows FROM information_schema.tables WHERE table_schema = DATABASE() AND table_type <> 'VIEW' ORDER BY 1",
+            "SELECT table_name FROM information_schema.tables WHERE table_schema = DATABASE() AND table_type <> 'VIEW' ORDER BY 1",
         ]
     }
 

@@ -346,10 +346,7 @@ impl Flavor for Sql {
     }
 
     fn tables_queries(&self) -> &'static [&'static str] {
-        &[
-            "SELECT SCHEMA_NAME(t.schema_id) + '.' + t.name, (SELECT SUM(rows) FROM sys.partitions p WHERE p.object_id = t.object_id AND index_id < 2) \
-           FROM sys.tables t WHERE is_ms_shipped = 0 ORDER BY 1",
-        ]
+        &["SELECT SCHEMA_NAME(t.schema_id) + '.' + t.name FROM sys.tables t WHERE is_ms_shipped = 0 ORDER BY 1"]
     }
 
     fn references_query(&self) -> Option<&'static str> {

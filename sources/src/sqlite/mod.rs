@@ -161,7 +161,7 @@ impl View for Transaction {
         let keys = own.replace("WHERE", ", pragma_foreign_key_list(s.name) k WHERE");
         let references =
             rows(&format!("SELECT id || '', name, \"from\", \"table\", \"to\" {keys} ORDER BY 2, 1, seq"))?;
-        Ok(Offered::from_rows(&rows(&format!("SELECT name, NULL {own} ORDER BY 1"))?, &references))
+        Ok(Offered::from_rows(&rows(&format!("SELECT name {own} ORDER BY 1"))?, &references))
     }
 
     fn table(&self, definition: &TableDef, known: Known<'_>) -> Result<Box<dyn Reader>> {
